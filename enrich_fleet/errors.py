@@ -1,0 +1,43 @@
+"""The exceptions that cross module borders."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class EnrichError(Exception):
+    """A failure whose message names the cause and can be shown to an operator as it is."""
+
+
+class Unreachable(EnrichError):
+    """Postgres or RabbitMQ is not answering now. Services wait; commands give up."""
+
+
+class RowError(EnrichError):
+    """A row's own fault, which costs it an attempt, or all of them when it is certain to repeat."""
+
+    def __init__(self, cause: str, message: str, *, final: bool = False, raw_reply: str | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.final, self.raw_reply = cause, final, raw_reply
+
+
+class Skip(Exception):
+    """Raise in a handler to finish a row without a result. The message is kept as the reason."""
+
+
+class Unavailable(Exception):
+    """Raise in a handler when something it depends on is down. The row is retried and no attempt is charged."""
+
+    def __init__(self, reason: str = "", *, retry_after: float | None = None) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+def no_such(kind: str, name: str, known: Iterable[str], place: str = "") -> EnrichError:
+    """The error for a mistyped name, with the likely fix."""
+    names = sorted(known)
+    closest = difflib.get_close_matches(name, names, n=1)
+    if closest:
+        hint = f'the closest is "{closest[0]}"'
+    else:
+        hint = f"there are: {', '.join(names[:20])}" if names else "there are none"
+    return EnrichError(f'No {kind} "{name}"{place and " in " + place}; {hint}.')

@@ -1,0 +1,77 @@
+"""An answer counts only if it finished, came from the whole prompt and validates."""
+
+import re
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from enrich_fleet.errors import RowError
+from enrich_fleet.llm.reply import Reply
+
+M = TypeVar("M", bound=BaseModel)
+
+_FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", None)
+_FENCE = re.compile(r"```[a-zA-Z]*\s*(.*)```", re.DOTALL)
+# No tokenizer packs ordinary text this tightly, so fewer tokens than that means that some text was dropped.
+_MOST_CHARS_PER_TOKEN = 12
+_SHORTEST_CHECKED_PROMPT = 2000
+
+
+def finished_content(reply: Reply, prompt_chars: int) -> str:
+    tokens = reply.tokens("prompt_tokens")
+    if tokens and prompt_chars > _SHORTEST_CHECKED_PROMPT and tokens < prompt_chars / _MOST_CHARS_PER_TOKEN:
+        message = f"the server read only {tokens:,} tokens of a {prompt_chars:,}-character prompt"
+        advice = "raise its context size or set max_input_chars"
+        raise RowError("prompt_cut", f"{message}; {advice}", final=True, raw_reply=reply.text())
+    choice = reply.data["choices"][0]
+    if (reason := choice.get("finish_reason")) not in _FINISHED:
+        advice = "; raise max_tokens" if reason == "length" else ""
+        raise RowError("answer_cut", f"the answer stopped early ({reason}){advice}", raw_reply=reply.text())
+    match choice.get("message"):
+        case {"content": str(content)}:
+            return content
+    return ""
+
+
+def plain_text(content: str) -> str:
+    """The answer after any think block. Raises ValueError if there is none."""
+    # Some chat templates open the block in the prompt, so only its end shows.
+    _, closed, after = content.partition("</think>")
+    if not closed and content.lstrip().startswith("<think>"):
+        raise ValueError("the answer is only an unfinished think block")
+    if text := (after if closed else content).strip():
+        return text
+    raise ValueError("the answer is empty")
+
+
+def parse(content: str, output: type[M]) -> M:
+    """Raises ValueError, worded so that the model can act on it."""
+    try:
+        return output.model_validate_json(content)  # first as it is: a value may itself quote a fence or a tag
+    except ValidationError as error:
+        if error.errors()[0]["type"] != "json_invalid":
+            raise _explain(error) from error
+    text = plain_text(content)
+    if not text.startswith(("{", "[")) and (fenced := _FENCE.search(text)):
+        text = fenced[1]
+    try:
+        return output.model_validate_json(text)
+    except ValidationError as error:
+        raise _explain(error) from error
+
+
+def _explain(invalid: ValidationError) -> ValueError:
+    faults = [": ".join(filter(None, [".".join(map(str, e["loc"])), e["msg"]])) for e in invalid.errors()[:5]]
+    return ValueError("; ".join(faults))
+
+
+def vectors(reply: Reply, count: int) -> list[list[float]]:
+    """In the order of the texts, whatever order the server chose."""
+    try:
+        by_index = {item.get("index", place): item["embedding"] for place, item in enumerate(reply.data["data"])}
+        found = [[float(number) for number in by_index[index]] for index in range(count)]
+    except (KeyError, TypeError, ValueError):
+        found = []
+    if len(reply.data["data"]) != count or len({len(vector) for vector in found}) != 1 or not found[0]:
+        raise RowError("invalid_answer", f"the reply is not {count} vectors of one length", raw_reply=reply.text())
+    return found

@@ -1,0 +1,114 @@
+"""`job.llm`: chat and embeddings for a handler."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import orjson
+from pydantic import BaseModel
+
+from enrich_fleet import limits
+from enrich_fleet.errors import RowError
+from enrich_fleet.llm import answers
+from enrich_fleet.llm.reply import Reply, Usage
+from enrich_fleet.llm.shape import Shape, json_schema
+from enrich_fleet.text import storable
+
+M = TypeVar("M", bound=BaseModel)
+# Sends one request. The runner's version waits for a permit first.
+Send = Callable[[Shape, list[Any]], Awaitable[Reply]]
+
+
+class LLM:
+    __slots__ = ("_chat_model", "_embed_model", "_send", "usage")
+
+    def __init__(self, send: Send, chat_model: str | None, embed_model: str | None) -> None:
+        self._send, self._chat_model, self._embed_model = send, chat_model or "", embed_model or ""
+        self.usage = Usage()
+
+    @overload
+    async def chat(
+        self,
+        prompt: str,
+        *,
+        output: type[M],
+        model: str | None = None,
+        system: str | None = None,
+        max_tokens: int | None = None,
+    ) -> M: ...
+
+    @overload
+    async def chat(
+        self,
+        prompt: str,
+        *,
+        output: None = None,
+        model: str | None = None,
+        system: str | None = None,
+        max_tokens: int | None = None,
+    ) -> str: ...
+
+    async def chat(
+        self,
+        prompt: str,
+        *,
+        output: type[M] | None = None,
+        model: str | None = None,
+        system: str | None = None,
+        max_tokens: int | None = None,
+    ) -> M | str:
+        """Ask the model. Returns a validated `output`, or text. An invalid answer gets one repair call."""
+        size = _checked_size([prompt, system or ""])
+        shape = Shape(model or self._chat_model, False, output, max_tokens)
+        instructions = _default_system(output) if system is None else storable(system)
+        messages = [{"role": "system", "content": instructions}] if instructions else []
+        messages.append({"role": "user", "content": storable(prompt)})
+
+        for repairing in (False, True):
+            reply = await self._send(shape, messages)
+            self.usage.add(reply)
+            self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
+            content = answers.finished_content(reply, size)
+            try:
+                return answers.parse(content, output) if output else answers.plain_text(content)
+            except ValueError as invalid:
+                if repairing:
+                    raise RowError("invalid_answer", str(invalid), raw_reply=reply.text()) from invalid
+                again = "Answer again, with only the JSON." if output else "Answer again."
+                messages = [
+                    *messages,
+                    # Only its end, so that a rambling answer does not push the repair past the context.
+                    {"role": "assistant", "content": content[-2000:] or "(nothing)"},
+                    {"role": "user", "content": f"That was not valid: {invalid}. {again}"},
+                ]
+        raise AssertionError("the repair returns or raises")
+
+    async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
+        """One vector per text, in order, from one call."""
+        if isinstance(texts, str):
+            raise TypeError("embed takes a list of texts: embed([text])")
+        if not texts:
+            return []
+        _checked_size(texts)
+        reply = await self._send(Shape(model or self._embed_model, embedding=True), [storable(t) for t in texts])
+        self.usage.add(reply)
+        self.usage.model = self.usage.model or model or self._embed_model
+        return answers.vectors(reply, len(texts))
+
+
+def _checked_size(texts: Sequence[str]) -> int:
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("the model takes only text, and was given something else, perhaps a NULL column")
+    size = sum(map(len, texts))
+    if size > limits.PROMPT_CHARS:
+        message = f"the input has {size:,} characters, over the limit of {limits.PROMPT_CHARS:,}"
+        raise RowError("input_too_long", f"{message}; set max_input_chars to cut it", final=True)
+    return size
+
+
+@functools.lru_cache(512)
+def _default_system(output: type[BaseModel] | None) -> str:
+    """Servers enforce the schema without showing it to the model, which then cannot know what the fields mean."""
+    if output is None:
+        return "You are a helpful assistant."
+    return f"Answer with only JSON that follows this schema: {orjson.dumps(json_schema(output)).decode()}"

@@ -1,0 +1,232 @@
+-- What each service's app declared, so that commands work without the app.
+CREATE TABLE enrich.tasks (
+    name text PRIMARY KEY CHECK (name ~ '^[a-z0-9_-]{1,48}$'),
+    lane text NOT NULL,
+    version text,
+    source jsonb,
+    view_sql text,
+    paused boolean NOT NULL DEFAULT false,
+    -- The last key of an unfinished pass over the source, and the end of the last finished one.
+    sweep_cursor text,
+    swept_at timestamptz,
+    source_rows bigint,
+    sweep_problem text
+);
+
+-- The ledger, and the outbox: a row with a due_at is owed a message at that time.
+CREATE TABLE enrich.task_state (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    task text COLLATE "C" NOT NULL,
+    target_key text COLLATE "C" NOT NULL,
+    state text NOT NULL DEFAULT 'pending',
+    attempts integer NOT NULL DEFAULT 0,
+    error text,
+    cause text,
+    priority smallint NOT NULL DEFAULT 2,
+    trigger text NOT NULL DEFAULT 'manual',
+    payload jsonb,
+    input_hash bytea,
+    -- The source row was deleted, or no longer passes the task's filter.
+    gone boolean NOT NULL DEFAULT false,
+    -- It was enqueued while running, so the input is looked at again afterwards.
+    again boolean NOT NULL DEFAULT false,
+    replays integer NOT NULL DEFAULT 0,
+    pool_errors integer NOT NULL DEFAULT 0,
+    crashes integer NOT NULL DEFAULT 0,
+    crashed_server boolean NOT NULL DEFAULT false,
+    -- Set while a suspect runs alone: the state it earns if its replica dies too.
+    on_crash text,
+    replica uuid,
+    fence bigint,
+    due_at timestamptz DEFAULT now(),
+    queued_at timestamptz,
+    started_at timestamptz,
+    finished_at timestamptz,
+    UNIQUE (task, target_key),
+    CONSTRAINT state_is_complete CHECK (CASE state
+        WHEN 'pending' THEN due_at IS NOT NULL
+        WHEN 'queued' THEN due_at IS NULL AND queued_at IS NOT NULL
+        WHEN 'running' THEN due_at IS NULL AND replica IS NOT NULL AND started_at IS NOT NULL
+        WHEN 'done' THEN due_at IS NULL AND finished_at IS NOT NULL
+        WHEN 'skipped' THEN due_at IS NULL AND finished_at IS NOT NULL AND error IS NOT NULL
+        WHEN 'failed' THEN due_at IS NOT NULL AND cause IS NOT NULL
+        WHEN 'dead' THEN finished_at IS NOT NULL AND cause IS NOT NULL
+        WHEN 'cancelled' THEN due_at IS NULL
+        ELSE false END),
+    CONSTRAINT only_running_is_fenced CHECK ((state = 'running') = (fence IS NOT NULL)),
+    CONSTRAINT priority_is_known CHECK (priority BETWEEN 0 AND 3)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000);
+
+CREATE INDEX task_state_due ON enrich.task_state (task, priority, due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX task_state_queued ON enrich.task_state (task, queued_at) WHERE state = 'queued';
+CREATE INDEX task_state_running ON enrich.task_state (replica) WHERE state = 'running';
+CREATE INDEX task_state_dead ON enrich.task_state (task, id) WHERE state = 'dead';
+CREATE INDEX task_state_gone ON enrich.task_state (task, target_key) WHERE gone;
+
+CREATE TABLE enrich.results (
+    task text COLLATE "C" NOT NULL,
+    target_key text COLLATE "C" NOT NULL,
+    result jsonb,
+    input_hash bytea,
+    version text,
+    model text,
+    -- NULL when the server reported no usage.
+    prompt_tokens bigint,
+    completion_tokens bigint,
+    -- A later input of this row was skipped, so the answer no longer describes it.
+    withdrawn boolean NOT NULL DEFAULT false,
+    enriched_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (task, target_key)
+);
+
+-- Runs that failed, charged or not. Pruned by age.
+CREATE TABLE enrich.attempts (
+    task text COLLATE "C" NOT NULL,
+    target_key text COLLATE "C" NOT NULL,
+    failed_at timestamptz NOT NULL DEFAULT now(),
+    charged boolean NOT NULL,
+    cause text NOT NULL,
+    error text,
+    raw_reply text,
+    replica uuid,
+    prompt_tokens bigint,
+    completion_tokens bigint
+);
+CREATE INDEX attempts_by_row ON enrich.attempts (task, target_key);
+CREATE INDEX attempts_by_age ON enrich.attempts (failed_at);
+
+-- Requests from applications. Append-only for them, so that their transactions block nobody.
+CREATE TABLE enrich.inbox (
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    task text COLLATE "C" NOT NULL,
+    target_key text NOT NULL,
+    priority smallint NOT NULL CHECK (priority BETWEEN 0 AND 3),
+    payload jsonb,
+    PRIMARY KEY (task, id)
+);
+
+-- A batch that was marked queued and that the broker has not confirmed. Its rows share this queued_at.
+CREATE TABLE enrich.unconfirmed (
+    task text NOT NULL,
+    queued_at timestamptz NOT NULL
+);
+
+-- Messages and requests that name no row.
+CREATE TABLE enrich.junk (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    task text NOT NULL,
+    reason text NOT NULL,
+    body bytea NOT NULL,
+    parked_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- One row per live process. The permits of all rows never add up to more than the cap.
+CREATE TABLE enrich.replicas (
+    id uuid PRIMARY KEY,
+    role text NOT NULL CHECK (role IN ('runner', 'scheduler')),
+    name text NOT NULL,
+    version text NOT NULL,
+    settings jsonb NOT NULL,
+    tasks text[] NOT NULL,
+    lease_s double precision NOT NULL,
+    started_at timestamptz NOT NULL DEFAULT now(),
+    seen_at timestamptz NOT NULL DEFAULT now(),
+    beat bigint NOT NULL DEFAULT 0,
+    permits integer NOT NULL DEFAULT 0 CHECK (permits >= 0),
+    -- What other replicas act on, and what only operators read.
+    demand jsonb NOT NULL DEFAULT '{}',
+    report jsonb NOT NULL DEFAULT '{}'
+) WITH (fillfactor = 30);
+
+-- One row. `allowed` is below the cap while the pool is overloaded or just back from an outage.
+CREATE TABLE enrich.pool (
+    single boolean PRIMARY KEY DEFAULT true CHECK (single),
+    cap_override integer CHECK (cap_override > 0),
+    allowed integer CHECK (allowed > 0),
+    ramping boolean NOT NULL DEFAULT false,
+    revision bigint NOT NULL DEFAULT 0,
+    changed_at timestamptz NOT NULL DEFAULT now()
+);
+INSERT INTO enrich.pool DEFAULT VALUES;
+
+-- Calls that wait for a probe to succeed: all of a model's when task is '', or one task's with one output schema.
+-- While kind is NULL nothing is held yet, and the row only keeps two replicas from probing at once.
+CREATE TABLE enrich.holds (
+    model text NOT NULL,
+    task text NOT NULL,
+    output text NOT NULL,
+    kind text CHECK (kind IN ('outage', 'configuration')),
+    reason text,
+    since timestamptz NOT NULL DEFAULT now(),
+    probe_at timestamptz NOT NULL DEFAULT now(),
+    prober uuid REFERENCES enrich.replicas ON DELETE SET NULL,
+    PRIMARY KEY (model, task, output),
+    CHECK ((kind IS NULL) = (reason IS NULL))
+);
+
+-- Holds a time in milliseconds. A sequence, because it is seen before commit and takes no lock.
+CREATE SEQUENCE enrich.last_wake;
+
+CREATE FUNCTION enrich.enqueue_many(task text, keys text[], priority integer DEFAULT NULL, payload jsonb DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    now_ms bigint := extract(epoch FROM clock_timestamp()) * 1000;
+    so_far bigint := coalesce(nullif(current_setting('enrich.enqueued', true), ''), '0')::bigint + cardinality(keys);
+BEGIN
+    IF NOT EXISTS (SELECT FROM enrich.tasks WHERE name = task) THEN
+        RAISE invalid_parameter_value USING MESSAGE = format(
+            'No task "%s"; registered are: %s. `enrich migrate --app FILE` registers new ones.',
+            task, coalesce((SELECT string_agg(name, ', ' ORDER BY name) FROM enrich.tasks), 'none'));
+    ELSIF keys IS NULL OR EXISTS (SELECT FROM unnest(keys) key WHERE key IS NULL OR octet_length(key) > 2000) THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'A key cannot be NULL or over the limit of 2,000 bytes.';
+    ELSIF priority NOT BETWEEN 0 AND 3 THEN
+        RAISE invalid_parameter_value USING MESSAGE = format('A priority is 0, 1, 2 or 3, not %s.', priority);
+    ELSIF octet_length(payload::text) > 1000000 THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'The payload is over the limit of 1,000,000 bytes.';
+    END IF;
+
+    -- Counted per transaction, so that a row trigger under a bulk load does not make every row urgent.
+    PERFORM set_config('enrich.enqueued', so_far::text, true);
+    INSERT INTO enrich.inbox (task, target_key, priority, payload)
+    SELECT task, key, coalesce(priority, CASE WHEN so_far <= 10 THEN 1 ELSE 2 END), payload FROM unnest(keys) key;
+
+    -- Notifying transactions commit one at a time across the whole server, so only a few a second may.
+    IF abs(now_ms - (SELECT last_value FROM enrich.last_wake)) > 50 THEN
+        PERFORM setval('enrich.last_wake', now_ms), pg_notify('enrich_work', '');
+    END IF;
+END $$;
+REVOKE ALL ON FUNCTION enrich.enqueue_many FROM PUBLIC;
+
+CREATE FUNCTION enrich.enqueue(task text, key text, priority integer DEFAULT NULL, payload jsonb DEFAULT NULL)
+RETURNS void LANGUAGE sql AS 'SELECT enrich.enqueue_many(task, ARRAY[key], priority, payload)';
+
+-- So that a trigger can pass NEW.id whatever its type.
+CREATE FUNCTION enrich.enqueue(task text, key anyelement, priority integer DEFAULT NULL, payload jsonb DEFAULT NULL)
+RETURNS void LANGUAGE sql SET DateStyle = 'ISO' AS $$
+    SELECT enrich.enqueue_many(task, ARRAY[
+        CASE WHEN json_typeof(to_json(key)) = 'array' THEN to_json(key)::text ELSE key::text END
+    ], priority, payload)
+$$;
+
+-- The only way that a replica's permits grow. One statement, so a frozen caller cannot keep the lock.
+CREATE FUNCTION enrich.take_permits(taker uuid, taker_beat bigint, wanted integer, fleet_limit integer)
+RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    held integer;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('enrich.take_permits'));
+    UPDATE enrich.replicas
+    SET permits = greatest(permits, least(
+        wanted, fleet_limit - (SELECT coalesce(sum(permits), 0) FROM enrich.replicas WHERE id <> taker)))
+    WHERE id = taker AND beat = taker_beat
+    RETURNING permits INTO held;
+    RETURN coalesce(held, 0);
+END $$;
+
+-- For typed views: a result stored under an older output model must not break the whole view.
+CREATE FUNCTION enrich.cast_or_null(value text, INOUT typed anyelement) LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    typed := value;
+EXCEPTION WHEN data_exception THEN
+    typed := NULL;
+END $$;

@@ -1,0 +1,60 @@
+"""Prompt templates: `{column}` is filled in, and the row's own text is never interpreted."""
+
+from collections.abc import Mapping
+from string import Formatter
+from typing import Any
+
+import orjson
+
+from enrich_fleet.errors import EnrichError, RowError, Skip, no_such
+from enrich_fleet.table import Table
+
+
+class Prompt:
+    def __init__(self, task: str, template: str, source: Table | None, max_input_chars: int | None) -> None:
+        advice = "Write {column} for a value, and {{ or }} for a brace."
+        try:
+            parts = list(Formatter().parse(template))
+        except ValueError as error:
+            raise EnrichError(f'The prompt of "{task}" has a stray brace. {advice}') from error
+        self._parts = [(literal, name) for literal, name, _, _ in parts]
+        self._fields = list(dict.fromkeys(name for _, name in self._parts if name is not None))
+        if not self._fields or "" in self._fields or any(spec or conversion for _, _, spec, conversion in parts):
+            raise EnrichError(f'The prompt of "{task}" must name its input, and nothing else in braces. {advice}')
+        if source:
+            for name in self._fields:
+                if name not in source.columns + source.key:
+                    raise no_such("column", name, source.columns + source.key, f'the source of "{task}"')
+        # A key is never blank, so it must not save an otherwise empty row from being skipped.
+        self._inputs = [name for name in self._fields if not source or name in source.columns] or self._fields
+        if max_input_chars is not None and max_input_chars < 1:
+            raise EnrichError(f'max_input_chars of "{task}" must be at least 1.')
+        self._max_input_chars = max_input_chars
+
+    def render(self, values: Mapping[str, Any]) -> str:
+        try:
+            texts = {name: _as_text(values[name]) for name in self._fields}
+        except KeyError as missing:
+            raise RowError("bad_input", f"the prompt needs {missing}, which the payload lacks", final=True) from None
+        if not any(texts[name].strip() for name in self._inputs):
+            raise Skip("blank input")
+        if self._max_input_chars:
+            _cut(texts, self._max_input_chars)
+        return "".join(literal + (texts[name] if name else "") for literal, name in self._parts)
+
+
+def _as_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, dict | list):
+        return orjson.dumps(value, default=str).decode() if value else ""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return str(value)
+
+
+def _cut(texts: dict[str, str], budget: int) -> None:
+    """Shorten the longest values, so that a title and the template's own instructions survive a huge body."""
+    for done, name in enumerate(sorted(texts, key=lambda name: len(texts[name]))):
+        texts[name] = texts[name][: budget // (len(texts) - done)]
+        budget -= len(texts[name])

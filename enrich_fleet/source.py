@@ -1,0 +1,166 @@
+"""Read a task's source table. Nothing here writes to it or keeps a lock on it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import asyncpg
+import orjson
+
+from enrich_fleet import limits
+from enrich_fleet.database import BAD_VALUE, Database
+from enrich_fleet.errors import EnrichError, no_such
+from enrich_fleet.queries import SQL
+from enrich_fleet.table import Table
+from enrich_fleet.text import one_line
+
+_WHOLE_TABLE_TIMEOUT_S = 3600
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    required: bool
+    built_in: bool
+
+
+class Found(NamedTuple):
+    target_key: str
+    input_hash: bytes | None  # None: no eligible row has this key
+
+
+class Input(NamedTuple):
+    input_hash: bytes
+    size: int
+    row: dict[str, Any]
+
+
+@dataclass
+class Page:
+    rows: int
+    last_key: str | None
+    eligible: int
+    too_long: int
+    keys: list[str] | None
+    hashes: list[bytes] | None
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def key_part(text: str, place: int, width: int) -> str:
+    """SQL for the text of one key column, given SQL for a target_key."""
+    return text if width == 1 else f"({text}::jsonb ->> {place})"
+
+
+class Source:
+    def __init__(self, database: Database, table: Table) -> None:
+        self._database, self.table = database, table
+        self._names = list(dict.fromkeys(table.key + table.columns))
+        self._oid = 0
+        self._sql: dict[str, str] = {}
+        self.columns: dict[str, Column] = {}
+
+    async def check(self) -> None:
+        """Refuse a table that cannot serve as declared."""
+        await self._describe()
+        name, key = self.table.name, ", ".join(self.table.key)
+        try:
+            await self.read([])
+            if not await self._database.value(SQL["has_unique_index"], self._oid, self.table.key):
+                for (repeated,) in await self._fetch("source_repeated_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
+                    raise EnrichError(f'The key ({key}) of "{name}" is not unique: {repeated!r:.80} is there twice.')
+            nullable = not all(self.columns[column].required for column in self.table.key)
+            if nullable and await self._fetch("source_null_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
+                raise EnrichError(f'The key ({key}) of "{name}" is NULL in some rows. Fill it in or add a where=.')
+        except BAD_VALUE as error:
+            raise self._unreadable(error) from error
+
+    async def look_up(self, keys: Sequence[str]) -> list[Found]:
+        """One answer per key, in order. Raises a BAD_VALUE error for text that is not of the key's type."""
+        found = {asked: Found(key, digest) for asked, key, digest in await self._fetch("source_look_up", keys)}
+        return [found[key] for key in keys]
+
+    async def read(self, keys: Sequence[str]) -> list[Input | None]:
+        inputs = {}
+        records = await self._fetch("source_read", keys)
+        encoded = [name for name in self._names if self.columns[name].type in ("json", "jsonb")]
+        for key, digest, size, *values in records:
+            row = dict(zip(self._names, values, strict=True))
+            for name in encoded:
+                row[name] = row[name] and orjson.loads(row[name])
+            inputs[key] = Input(digest, size, row)
+        return [inputs.get(key) for key in keys]
+
+    async def page(self, task: str, after: str | None, size: int) -> Page:
+        (page,) = await self._fetch("source_page", task, after, size, limits.KEY_BYTES)
+        return Page(**page)
+
+    async def estimate_rows(self) -> int | None:
+        estimate: int | None = await self._database.value(SQL["source_estimate"], self._oid)
+        return estimate
+
+    async def _fetch(self, query: str, *arguments: Any, timeout_s: float | None = None) -> list[asyncpg.Record]:
+        if not self._sql:
+            await self._describe()
+        while True:
+            sql = self._sql[query]
+            try:
+                return await self._database.fetch(sql, *arguments, timeout_s=timeout_s)
+            except asyncpg.PostgresError as error:
+                await self._describe()  # its owner may have altered the table
+                if self._sql[query] != sql:
+                    continue
+                if isinstance(error, BAD_VALUE):
+                    raise
+                raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> EnrichError:
+        where = f" where {self.table.where}" if self.table.where else ""
+        return EnrichError(f'Cannot read "{self.table.name}"{where}: {one_line(error)}')
+
+    async def _describe(self) -> None:
+        name = self.table.name
+        as_sql_reads_it = re.sub(r'"([^"]*)"|[^"]+', lambda part: part[1] or part[0].lower(), name)
+        tables = await self._database.fetch(SQL["find_table"], [name, as_sql_reads_it])
+        if not tables:
+            raise no_such("table", name, [row[0] for row in await self._database.fetch(SQL["list_tables"])])
+        self._oid = tables[0]["oid"]
+        columns = {row["name"]: Column(*row) for row in await self._database.fetch(SQL["describe_columns"], self._oid)}
+        for column in self._names:
+            if column not in columns:
+                raise no_such("column", column, columns, f'"{name}"')
+        self.columns = columns
+        parts = self._fragments(tables[0]["name"])
+        self._sql = {query: text.format(**parts) for query, text in SQL.items() if query.startswith("source_")}
+
+    def _fragments(self, table: str) -> dict[str, str]:
+        key = [f"{table}.{quote(name)}" for name in self.table.key]
+
+        def typed(text: str) -> list[str]:
+            types = [self.columns[name].type for name in self.table.key]
+            return [f"{key_part(text, place, len(key))}::{type_}" for place, type_ in enumerate(types)]
+
+        def as_text(values: list[str]) -> str:
+            texts = [f'{value}::text COLLATE "C"' for value in values]
+            return texts[0] if len(texts) == 1 else f"array_to_json(ARRAY[{', '.join(texts)}])::text"
+
+        return {
+            "table": table,
+            "key": ", ".join(key),
+            "has_key": "(" + " AND ".join(f"{column} IS NOT NULL" for column in key) + ")",
+            "target_key": as_text(key),
+            "asked": ", ".join(typed("enrich_key")),
+            "asked_key": as_text(typed("enrich_key")),
+            "cursor": ", ".join(typed("$2")),
+            # The line break ends a comment at the end of the user's condition.
+            "eligible": f"({self.table.where or 'true'}\n)",
+            # Sorted, so that reordering the declared columns reruns nothing.
+            "input": f"textsend(ROW({', '.join(f'{table}.{quote(c)}' for c in sorted(self.table.columns))})::text)",
+            "values": ", ".join(
+                f"CASE WHEN length(enrich_input) <= {limits.ROW_BYTES} THEN {table}.{quote(name)} END"
+                for name in self._names
+            ),
+        }

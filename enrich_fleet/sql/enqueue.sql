@@ -1,0 +1,68 @@
+-- name: append_to_inbox
+-- The payload goes as text, whatever JSON codec the caller's connection has.
+SELECT enrich.enqueue_many($1, $2::text[], $3::integer, $4::text::jsonb);
+
+-- name: read_inbox
+SELECT id, target_key, priority, payload FROM enrich.inbox WHERE task = $1 ORDER BY id LIMIT $2;
+
+-- name: offer_rows
+-- The one way into the ledger. $1 task, $2 trigger, then one element per row; a task without a source has no hashes.
+-- A row from the inbox counts only for whoever deletes it there, so that two schedulers cannot both apply it.
+-- Returns the keys that now wait to be published.
+WITH taken AS (
+    DELETE FROM enrich.inbox WHERE task = $1 AND id = ANY ($7::bigint[]) RETURNING id
+), offered AS (
+    SELECT DISTINCT ON (key COLLATE "C") key, input_hash, payload, min(priority) OVER (PARTITION BY key COLLATE "C") AS priority, place
+    FROM unnest($3::text[], $4::bytea[], $5::smallint[], $6::text[], $7::bigint[])
+        WITH ORDINALITY AS o(key, input_hash, priority, payload, inbox_id, place)
+    WHERE inbox_id IS NULL OR inbox_id IN (SELECT id FROM taken)
+    ORDER BY key COLLATE "C", place DESC
+), written AS (
+    INSERT INTO enrich.task_state AS s (task, trigger, target_key, input_hash, priority, payload)
+    SELECT $1, $2, key, input_hash, priority, payload::jsonb FROM offered ORDER BY place
+    ON CONFLICT (task, target_key) DO UPDATE
+    SET (state, due_at, priority, trigger, payload, again, gone, finished_at, error, cause,
+         attempts, replays, pool_errors, crashes, crashed_server) = (
+        SELECT CASE WHEN restart OR promote THEN 'pending' ELSE s.state END,
+               CASE WHEN restart OR promote THEN now() ELSE s.due_at END,
+               CASE WHEN restart OR promote THEN excluded.priority ELSE s.priority END,
+               CASE WHEN restart OR promote THEN excluded.trigger ELSE s.trigger END,
+               CASE WHEN sourced THEN coalesce(excluded.payload, s.payload) ELSE excluded.payload END,
+               s.state = 'running' AND (s.again OR sourced OR excluded.payload IS DISTINCT FROM s.payload),
+               false,
+               CASE WHEN NOT restart THEN s.finished_at END,
+               CASE WHEN NOT restart THEN s.error END,
+               CASE WHEN NOT restart THEN s.cause END,
+               CASE WHEN restart THEN 0 ELSE s.attempts END,
+               CASE WHEN restart THEN 0 ELSE s.replays END,
+               CASE WHEN restart THEN 0 ELSE s.pool_errors END,
+               CASE WHEN restart THEN 0 ELSE s.crashes END,
+               s.crashed_server AND NOT restart
+        FROM (SELECT excluded.input_hash IS NOT NULL AS sourced) source,
+        LATERAL (SELECT
+            CASE WHEN s.state IN ('done', 'skipped', 'dead')
+                 THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash
+                 ELSE s.state = 'cancelled' AND excluded.trigger <> 'sweep' END AS restart,
+            -- Only a move to the urgent queue is worth a second message.
+            excluded.trigger <> 'sweep' AND excluded.priority < s.priority
+                AND (s.state = 'pending' OR (s.state = 'queued' AND excluded.priority <= 1 AND s.priority > 1)) AS promote
+        ) choice)
+    RETURNING target_key, state
+)
+SELECT target_key FROM written WHERE state = 'pending';
+
+-- name: mark_gone
+-- Also drops the inbox rows $3 that asked for these keys.
+WITH dropped AS (
+    DELETE FROM enrich.inbox WHERE task = $1 AND id = ANY ($3::bigint[])
+)
+UPDATE enrich.task_state SET gone = true
+WHERE id = ANY (ARRAY(
+    SELECT (SELECT id FROM enrich.task_state WHERE task = $1 AND target_key = key COLLATE "C") FROM unnest($2::text[]) key
+)) AND NOT gone;
+
+-- name: park_request
+WITH dropped AS (
+    DELETE FROM enrich.inbox WHERE task = $1 AND id = $2 RETURNING target_key
+)
+INSERT INTO enrich.junk (task, reason, body) SELECT $1, $3, convert_to(target_key, 'UTF8') FROM dropped;

@@ -1,0 +1,39 @@
+"""A task: one kind of work, with its handler."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel
+
+from enrich_fleet.errors import EnrichError
+from enrich_fleet.job import Job
+from enrich_fleet.llm.shape import Shape
+from enrich_fleet.table import Table
+
+Handler = Callable[[Job], Awaitable[Any]]
+
+_NAME = re.compile(r"[a-z0-9_-]{1,48}")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    handler: Handler
+    lane: str
+    timeout_s: float
+    source: Table | None = None
+    version: str | None = None
+    output: type[BaseModel] | None = None
+    # Known only for an llm_task. An empty model name stands for LLM_MODEL.
+    shape: Shape | None = None
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise EnrichError(f"A task's name is 1 to 48 of a-z, 0-9, _ and -, so {name!r:.80} is not one.")
+
+
+def view_name(task: str) -> str:
+    return task.replace("-", "_")
