@@ -1,0 +1,1 @@
+"""The `enrich` command, and the services that it can run on one machine."""

@@ -36,7 +36,7 @@ class Fleet:
         check_name(name)
 
         def declare(handler: H) -> H:
-            if not inspect.iscoroutinefunction(handler):
+            if not _is_async(handler):
                 raise EnrichError(f'The handler of "{name}" must be an `async def`.')
             label = None if version is None else str(version)
             self._add(Task(name, handler, lane, _timeout(lane), source, label, _returned_model(handler)))
@@ -95,6 +95,10 @@ class Fleet:
             if view_name(other) == view_name(task.name):
                 raise EnrichError(f'The view name of task "{task.name}" is taken by task "{other}". Rename one.')
         self.tasks[task.name] = task
+
+
+def _is_async(handler: object) -> bool:
+    return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
 
 
 def _timeout(lane: str) -> float:

@@ -24,17 +24,17 @@ class Loop:
         self.name, self._step, self._interval_s = name, step, interval_s
         self.problem: str | None = None
         self._woken = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
+        self._looping: asyncio.Task[None] | None = None
 
     def wake(self) -> None:
         self._woken.set()
 
     async def __aenter__(self) -> "Loop":
-        self._task = asyncio.create_task(self._run(), name=self.name)
+        self._looping = asyncio.create_task(self._run(), name=self.name)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        task, self._task = self._task, None
+        task, self._looping = self._looping, None
         if task:
             await cancel(task)
 
@@ -44,7 +44,7 @@ class Loop:
             try:
                 pause = await self._step()
             except Exception as error:
-                self._report(error)
+                self._log_failure(error)
                 await asyncio.sleep(min(self._interval_s, 1))
                 continue
             if self.problem:
@@ -54,7 +54,7 @@ class Loop:
             await self._woken.wait()
             timer.cancel()
 
-    def _report(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         problem = one_line(error)
         if problem != self.problem:
             unexpected = None if isinstance(error, EnrichError) else error

@@ -145,7 +145,8 @@ def _split_urls(text: str) -> list[str]:
 
 
 def load_settings(**overrides: Any) -> Settings:
-    from_files = {name: _read_secret(name) for name in _SECRETS if os.environ.get(f"{name.upper()}_FILE")}
+    in_files = [name for name in _SECRETS if os.environ.get(f"{name.upper()}_FILE") and name not in overrides]
+    from_files: dict[str, Any] = {name: _read_secret(name) for name in in_files}
     try:
         return Settings(**from_files | overrides)
     except ValidationError as invalid:

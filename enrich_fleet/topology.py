@@ -20,6 +20,10 @@ def dead_letter_queue(task: str) -> str:
     return f"enrich.{task}.dlq"
 
 
+def work_queues(task: str) -> tuple[str, str]:
+    return urgent_queue(task), normal_queue(task)
+
+
 def queue_for(task: str, priority: int) -> str:
     return urgent_queue(task) if priority <= 1 else normal_queue(task)
 

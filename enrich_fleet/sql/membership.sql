@@ -17,7 +17,8 @@ SELECT json_build_object(
     'others', ARRAY(
         SELECT json_build_object(
             'id', id, 'role', role, 'permits', permits, 'demand', demand, 'lease_s', lease_s,
-            'cap', settings -> 'llm_max_in_flight', 'silent_s', extract(epoch FROM now() - seen_at))
+            'cap', settings -> 'llm_max_in_flight', 'workers', settings -> 'prefetch',
+            'silent_s', extract(epoch FROM now() - seen_at))
         FROM enrich.replicas WHERE id <> $1),
     'pool', (
         SELECT json_build_object(

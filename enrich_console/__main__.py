@@ -1,0 +1,3 @@
+from enrich_console.cli import main
+
+main()

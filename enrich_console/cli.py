@@ -1,0 +1,40 @@
+"""The `enrich` command."""
+
+import sys
+
+import typer
+
+from enrich_console.commands import dlq, local, operate, run
+
+app = typer.Typer(
+    help="Keep Postgres tables enriched by a shared LLM pool.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(run.commands)
+app.add_typer(operate.commands)
+app.add_typer(dlq.commands, name="dlq")
+app.add_typer(local.commands, name="local")
+
+
+def main() -> None:
+    try:
+        app(prog_name="enrich")
+    except SystemExit:
+        raise
+    except BaseException as error:
+        import asyncio
+
+        import asyncpg
+
+        from enrich_console.render import plain
+        from enrich_fleet.errors import EnrichError
+        from enrich_fleet.text import one_line
+
+        if isinstance(error, asyncio.CancelledError):  # a second Ctrl-C
+            sys.exit(130)
+        if not isinstance(error, EnrichError | OSError | asyncpg.PostgresError):
+            raise
+        sys.exit(f"error: {plain(one_line(error))}")

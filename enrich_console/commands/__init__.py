@@ -1,0 +1,1 @@
+"""The commands. Each imports its machinery only when run, so that `enrich --help` stays quick."""

@@ -1,0 +1,160 @@
+"""Commands that steer and watch the fleet. Each is a thin skin on one function of enrich_fleet."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from enrich_console.commands.common import (
+    App,
+    Json,
+    TaskName,
+    UnusedApp,
+    connected,
+    connected_with_broker,
+    read_settings,
+    report,
+)
+
+if TYPE_CHECKING:
+    from enrich_fleet.enqueue import Enqueued
+    from enrich_fleet.settings import Settings
+
+commands = typer.Typer()
+
+
+@commands.command()
+def enqueue(
+    task: TaskName,
+    keys: Annotated[list[str] | None, typer.Argument(metavar="KEY...", help="- reads one per line from stdin.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every eligible row that is new or changed.")] = False,
+    priority: Annotated[int | None, typer.Option(help="0 critical, 1 high, 2 normal, 3 background.")] = None,
+    payload: Annotated[str | None, typer.Option(help="JSON that each job gets as job.payload.")] = None,
+    app: App = None,
+    as_json: Json = False,
+) -> None:
+    """Record rows in the ledger and publish them."""
+    from enrich_fleet.enqueue import enqueue_all, enqueue_keys
+    from enrich_fleet.errors import EnrichError
+
+    if everything == bool(keys) or (everything and payload):
+        raise EnrichError("Give either keys, with or without --payload, or --all.")
+    settings, value = read_settings(app), _json(payload)
+    named = _keys_from_stdin() if keys == ["-"] else keys or []
+    if settings.enrich_app:
+        _register_if_new(settings, task)
+    result = connected_with_broker(
+        settings,
+        lambda database, broker: (
+            enqueue_all(database, broker, task, priority)
+            if everything
+            else enqueue_keys(database, broker, task, named, priority, value)
+        ),
+    )
+    report(result, as_json, _show_enqueued)
+
+
+def _json(text: str | None) -> Any:
+    import json
+
+    from enrich_fleet.errors import EnrichError
+
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise EnrichError(f"--payload is not JSON: {error}.") from error
+
+
+def _keys_from_stdin() -> list[str]:
+    import io
+
+    from enrich_fleet.errors import EnrichError
+
+    try:
+        return [key for line in io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig") if (key := line.strip())]
+    except UnicodeError as error:
+        raise EnrichError("The keys on stdin are not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _register_if_new(settings: "Settings", task: str) -> None:
+    """So that the first enqueue needs no `migrate`. A known task keeps the definition that the fleet is running."""
+    import asyncio
+
+    from enrich_fleet.app import load_app
+    from enrich_fleet.database import Database
+    from enrich_fleet.errors import EnrichError, Unreachable, no_such
+    from enrich_fleet.registry import task_names
+    from enrich_fleet.schema import migrate, require_schema
+
+    async def run() -> None:
+        async with Database(settings) as database:
+            try:
+                await require_schema(database)
+                await task_names(database, task)
+            except Unreachable:
+                raise
+            except EnrichError:
+                fleet = load_app(settings.enrich_app)
+                if task not in fleet.tasks:
+                    raise no_such("task", task, fleet.tasks) from None
+                await migrate(database, fleet)
+
+    asyncio.run(run())
+
+
+def _show_enqueued(result: "Enqueued") -> None:
+    from enrich_console.render import say
+
+    say(f"Enqueued {result.enqueued:,} rows of {result.task}.")
+    if result.unchanged:
+        say(f"{result.unchanged:,} are already under way, or have finished on the same input.")
+    if result.missing:
+        say(f"{len(result.missing):,} keys have no eligible row: {', '.join(result.missing[:10])}")
+    if result.broker_problem:
+        say(f"They are recorded, and a scheduler will publish them later: {result.broker_problem}")
+
+
+@commands.command()
+def status(app: UnusedApp = None, as_json: Json = False) -> None:
+    """Rows by state, queue depth, rate and replicas, and what each task is waiting on."""
+    from enrich_console.render import show_status
+    from enrich_fleet.status import status as read_status
+
+    settings = read_settings()
+    report(connected_with_broker(settings, lambda db, broker: read_status(settings, db, broker)), as_json, show_status)
+
+
+@commands.command()
+def pause(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None:
+    """Start no more jobs of a task. Running ones finish."""
+    _set_paused(task, True, as_json)
+
+
+@commands.command()
+def resume(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None:
+    """Continue a paused task."""
+    _set_paused(task, False, as_json)
+
+
+def _set_paused(task: str, paused: bool, as_json: bool) -> None:
+    from enrich_fleet.controls import set_paused
+
+    result = connected(read_settings(), lambda database: set_paused(database, task, paused))
+    report(result, as_json, lambda _: print(f"{task} is {'paused' if paused else 'resumed'}."))
+
+
+@commands.command()
+def cap(
+    calls: Annotated[int | None, typer.Argument(metavar="N")] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="Return to the runners' LLM_MAX_IN_FLIGHT.")] = False,
+    app: UnusedApp = None,
+    as_json: Json = False,
+) -> None:
+    """Change how many calls the fleet may have open, without a redeploy."""
+    from enrich_fleet.controls import set_cap
+    from enrich_fleet.errors import EnrichError
+
+    if reset == (calls is not None):
+        raise EnrichError("Give either a number or --reset.")
+    result = connected(read_settings(), lambda database: set_cap(database, calls))
+    report(result, as_json, lambda _: print(f"The cap is {calls or 'LLM_MAX_IN_FLIGHT again'}."))

@@ -1,0 +1,130 @@
+"""Keeps a runner's lease and its permits.
+
+The cap holds because the permits in enrich.replicas never add up to more: a replica lowers its own number only to
+what it has stopped using, and raises it only through take_permits. Calls can outlive that count in one case, when
+their replica has been declared lost.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from enrich_fleet.grants import Demand, divide
+from enrich_fleet.loops import Loop
+from enrich_fleet.membership import FleetView, Membership, Peer, PoolState
+from enrich_fleet.permits import Permits
+from enrich_fleet.queries import SQL
+from enrich_fleet.settings import Settings
+
+# No call starts in the last third of a lease, so none starts after others may have taken the permits.
+_USABLE_PART = 2 / 3
+_SHORTEST_GAP_S = 0.004
+_SPARE_CHECK_S = 0.06
+_POLL_WITHOUT_NOTIFY_S = 0.05
+
+
+class Lease(Loop):
+    def __init__(
+        self,
+        settings: Settings,
+        member: Membership,
+        *,
+        hungry: Callable[[], list[str]],
+        report: Callable[[], dict[str, Any]],
+        on_view: Callable[[FleetView], None],
+        on_lost: Callable[[], Awaitable[None]],
+    ) -> None:
+        super().__init__("the heartbeat", self._beat, settings.heartbeat_s)
+        self.permits = Permits(self._use_changed)
+        self.view = FleetView(0, 0, [], PoolState(), {}, set())
+        self.cap = self.fleet_limit = settings.llm_max_in_flight
+        self.wants_all = False
+        self.held = 0
+        self._settings, self._member = settings, member
+        self._hungry, self._report, self._on_view, self._on_lost = hungry, report, on_view, on_lost
+        self._target = 0
+        self._told = self._announced = Demand(str(member.id), 0)
+        self._others_short = False
+        self._reported_at = 0.0
+        self._spare_check: asyncio.TimerHandle | None = None
+
+    def peers(self) -> list[Peer]:
+        """The other runners that are still sending heartbeats."""
+        return [peer for peer in self.view.others if peer.role == "runner" and peer.silent_s < peer.lease_s / 3]
+
+    def has_all(self) -> bool:
+        return self._told.alone and self.held >= self.cap and not any(peer.permits for peer in self.view.others)
+
+    async def _beat(self) -> float | None:
+        permits, sent_at = self.permits, time.monotonic()
+        mine = self._told = Demand(self._told.replica, permits.demand(), permits.urgent(), self.wants_all)
+        demand = {"calls": mine.calls, "urgent": mine.urgent, "alone": mine.alone, "hungry": self._hungry()}
+        report = None
+        if sent_at - self._reported_at > self._settings.heartbeat_s / 2:
+            report, self._reported_at = self._report(), sent_at
+        keep = max(permits.limit, permits.in_flight)
+        view = await self._member.beat(keep, demand, report)
+        if view is None:
+            permits.grant(0, 0)
+            self.held = 0
+            await self._on_lost()
+            await self._member.join()
+            return 0
+
+        freed, self.view, self.held = view.permits < self.held, view, view.permits
+        self._on_view(view)  # first, so that a new hold is known before a waiting call is let through
+        self._divide(view, mine)
+        valid_until = sent_at + self._settings.lease_s * _USABLE_PART
+        permits.grant(min(self.held, self._target), valid_until)
+        limit = self.cap if mine.alone else self.fleet_limit
+        database = self._member.database
+        if self.held < self._target and self.held + sum(peer.permits for peer in view.others) < limit:
+            taken = self._member.id, self._member.beats, self._target, limit
+            self.held = await database.value(SQL["take_permits"], *taken)
+            permits.grant(min(self.held, self._target), valid_until)
+
+        # NOTIFY takes a server-wide lock, so speak only when somebody has to act.
+        needs_room = self.held < self._target and mine != self._announced
+        if needs_room or (freed and self._others_short) or mine.alone != self._announced.alone:
+            await database.fetch(SQL["wake_fleet"])
+        self._announced = mine
+        self._use_changed()
+        await asyncio.sleep(_SHORTEST_GAP_S)
+        contended = permits.waiting or permits.in_flight or self._others_short
+        return min(_POLL_WITHOUT_NOTIFY_S, self._settings.heartbeat_s) if database.behind_pooler and contended else None
+
+    def _divide(self, view: FleetView, mine: Demand) -> None:
+        runners, peers = [peer for peer in view.others if peer.role == "runner"], self.peers()
+        self.cap = view.pool.cap_override or min([self._settings.llm_max_in_flight, *(peer.cap for peer in runners)])
+        self.fleet_limit = min(self.cap, view.pool.allowed or self.cap)
+        demands = [
+            Demand(p.id, p.demand.get("calls", 0), p.demand.get("urgent", False), p.demand.get("alone", False))
+            for p in peers
+        ]
+        # A silent replica's permits are out of reach until its lease ends.
+        stranded = sum(peer.permits for peer in runners) - sum(peer.permits for peer in peers)
+        limit = self.cap if any(demand.alone for demand in [mine, *demands]) else self.fleet_limit
+        grants = divide(max(0, limit - stranded), [mine, *demands], int(view.now / self._settings.probe_s))
+        self._target = grants[mine.replica]
+        self._others_short = any(
+            peer.permits < max(demand.calls, grants[peer.id]) for peer, demand in zip(peers, demands, strict=True)
+        )
+
+    def _use_changed(self) -> None:
+        """Runs on every acquire and release, and asks for an early beat only if that could move a permit."""
+        permits = self.permits
+        if max(permits.limit, permits.in_flight) < self.held:
+            self.wake()
+        elif permits.waiting:
+            # Demand beyond the whole cap changes nobody's share.
+            grown = min(permits.in_flight + permits.waiting, self.cap) > self._told.calls
+            if grown or (not permits.limit and permits.urgent() and not self._told.urgent):
+                self.wake()
+        elif self._others_short and permits.in_flight < permits.limit and self._spare_check is None:
+            self._spare_check = asyncio.get_running_loop().call_later(_SPARE_CHECK_S, self._check_spare)
+
+    def _check_spare(self) -> None:
+        self._spare_check = None
+        if self.permits.demand() < min(self.permits.limit, self._told.calls):
+            self.wake()

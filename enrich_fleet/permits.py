@@ -1,0 +1,69 @@
+"""A process's share of the cap. Admission is local; Lease keeps the share in step with the fleet."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+
+PROBE, URGENT, ROUTINE = range(3)
+# A worker between two jobs still counts as demand for this long, or its permit would be moved for nothing.
+_BETWEEN_JOBS_S = 0.05
+
+
+class Permits:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self.in_flight = 0
+        self.waiting = 0
+        self.limit = 0
+        self.valid_until = 0.0
+        self._changed = changed
+        self._waiters: list[deque[asyncio.Future[None]]] = [deque(), deque(), deque()]
+        self._peak, self._peak_at = 0, 0.0
+
+    def grant(self, limit: int, valid_until: float) -> None:
+        self.limit, self.valid_until = limit, valid_until
+        self._admit()
+
+    def demand(self) -> int:
+        recent = self._peak if time.monotonic() - self._peak_at < _BETWEEN_JOBS_S else 0
+        return max(recent, self.in_flight + self.waiting)
+
+    def urgent(self) -> bool:
+        return bool(self._waiters[PROBE] or self._waiters[URGENT])
+
+    async def acquire(self, rank: int) -> None:
+        if not self.waiting and self._has_room():
+            self.in_flight += 1
+            self._changed()
+            return
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiters[rank].append(turn)
+        self.waiting += 1
+        self._changed()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.release()
+            elif turn in self._waiters[rank]:
+                self._waiters[rank].remove(turn)
+                self.waiting -= 1
+            raise
+
+    def release(self) -> None:
+        if self.in_flight + self.waiting >= self.demand():
+            self._peak, self._peak_at = self.in_flight + self.waiting, time.monotonic()
+        self.in_flight -= 1
+        self._admit()
+        self._changed()
+
+    def _has_room(self) -> bool:
+        return self.in_flight < self.limit and time.monotonic() < self.valid_until
+
+    def _admit(self) -> None:
+        while self.waiting and self._has_room():
+            turn = next(waiters for waiters in self._waiters if waiters).popleft()
+            self.waiting -= 1
+            if not turn.cancelled():
+                self.in_flight += 1
+                turn.set_result(None)

@@ -1,0 +1,37 @@
+-- name: count_states
+SELECT task, state, count(*) FROM enrich.task_state GROUP BY task, state;
+
+-- name: list_tasks
+SELECT name, lane, version, paused, source IS NOT NULL AS has_source, source_rows, sweep_problem,
+       source IS NOT NULL AND (sweep_cursor IS NOT NULL OR swept_at IS NULL) AS mid_sweep, swept_at
+FROM enrich.tasks ORDER BY name;
+
+-- name: count_inbox
+SELECT task, count(*) FROM enrich.inbox GROUP BY task;
+
+-- name: next_retries
+SELECT task, extract(epoch FROM min(due_at) - now())::double precision AS in_s
+FROM enrich.task_state WHERE due_at IS NOT NULL AND state = 'failed' GROUP BY task;
+
+-- name: list_replicas
+SELECT name, role, version, tasks, settings, report, permits, lease_s,
+       extract(epoch FROM now() - seen_at)::double precision AS silent_s
+FROM enrich.replicas ORDER BY role DESC, name;
+
+-- name: list_holds
+SELECT model, nullif(task, '') AS task, kind, reason, since FROM enrich.holds WHERE kind IS NOT NULL ORDER BY model, task;
+
+-- name: read_pool
+SELECT cap_override, allowed, ramping FROM enrich.pool;
+
+-- name: has_open_work
+-- Whether any of the tasks $1 has something left to do. With $2, also a pass over its source since that time.
+SELECT EXISTS (SELECT FROM enrich.inbox WHERE task = ANY ($1::text[]))
+    OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND due_at IS NOT NULL)
+    OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND state = 'queued')
+    OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND state = 'running')
+    OR EXISTS (SELECT FROM enrich.tasks WHERE name = ANY ($1) AND source IS NOT NULL
+               AND coalesce(swept_at, '-infinity') < $2::timestamptz);
+
+-- name: restart_sweeps
+UPDATE enrich.tasks SET sweep_cursor = NULL WHERE name = ANY ($1::text[]) RETURNING now();

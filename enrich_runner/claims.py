@@ -1,0 +1,108 @@
+"""Claim delivered rows in the ledger and read their input."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from uuid import UUID
+
+import orjson
+
+from enrich_fleet import limits
+from enrich_fleet.database import Database, isolating
+from enrich_fleet.errors import EnrichError, RowError, Skip, Unavailable
+from enrich_fleet.loops import Background, persist
+from enrich_fleet.source import Input, Source
+from enrich_fleet.task import Task
+from enrich_fleet.text import one_line
+from enrich_runner import SQL
+from enrich_runner.batcher import Batcher
+
+_CRASHES_OF_A_SUSPECT = 2
+_tokens = random.SystemRandom()  # a handler may seed the shared generator, alike in every replica
+
+
+class Gone(Skip):
+    """No eligible source row has this key any more."""
+
+
+@dataclass(slots=True)
+class Claim:
+    task: Task
+    key: str
+    row: dict[str, Any]
+    fence: int
+    id: int
+    attempts: int
+    priority: int
+    payload: Any
+    input_hash: bytes | None
+    pool_errors: int
+    crashes: int
+    crashed_server: bool
+    # Why the handler cannot be given this row, as the exception that it would have raised.
+    obstacle: Exception | None = None
+
+    @property
+    def suspect(self) -> bool:
+        return self.crashes >= _CRASHES_OF_A_SUSPECT
+
+
+class Claimer(Batcher[str, Claim | None]):
+    """Submit a key; get its claim, or None when the message was a duplicate."""
+
+    def __init__(
+        self,
+        database: Database,
+        replica: UUID,
+        task: Task,
+        source: Source | None,
+        fences: set[int],
+        background: Background,
+    ) -> None:
+        super().__init__(self._claim, background)
+        self._database, self._replica, self._task, self._source = database, replica, task, source
+        self._fences = fences
+        self._next_fence = _tokens.getrandbits(62)
+
+    async def _claim(self, keys: list[str]) -> list[Claim | None]:
+        fences = range(self._next_fence, self._next_fence + len(keys))
+        self._next_fence = fences.stop
+        key_of = dict(zip(fences, keys, strict=True))
+        # Of two messages for one key in a batch, one is given the row.
+        asked = sorted({key: fence for fence, key in key_of.items()}.items())
+        self._fences.update(fences)
+        rows = await self._database.write(SQL["claim_jobs"], self._task.name, self._replica, *zip(*asked, strict=True))
+        claims = {row[0]: Claim(self._task, key_of[row[0]], {}, *row) for row in rows}
+        self._fences.difference_update(fence for fence in fences if fence not in claims)
+        for claim in claims.values():
+            claim.payload = claim.payload and orjson.loads(claim.payload)
+        # Only after the claim has committed: an edit from then on finds the row running, and has it looked at again.
+        if self._source and claims:
+            inputs = await self._read(self._source, [claim.key for claim in claims.values()])
+            for claim, found in zip(claims.values(), inputs, strict=True):
+                _attach(claim, found)
+        return [claims.get(fence) for fence in fences]
+
+    async def _read(self, source: Source, keys: list[str]) -> Sequence[Input | Exception | None]:
+        try:
+            return await persist(f'read "{source.table.name}"', lambda: isolating(keys, source.read))
+        except EnrichError as error:
+            return [Unavailable(one_line(error))] * len(keys)
+
+
+def _attach(claim: Claim, found: Input | Exception | None) -> None:
+    if found is None:
+        claim.obstacle, claim.input_hash = Gone("the source row is gone"), None
+    elif isinstance(found, Unavailable):
+        claim.obstacle = found
+    elif isinstance(found, Exception):
+        claim.obstacle = RowError("bad_input", f"the row cannot be read: {one_line(found)}")
+    else:
+        if found.input_hash != claim.input_hash:  # what the old text did is not held against the new
+            claim.attempts = claim.pool_errors = claim.crashes = 0
+            claim.crashed_server = False
+        claim.input_hash, claim.row = found.input_hash, found.row
+        if found.size > limits.ROW_BYTES:
+            message = f"the row has {found.size:,} bytes, over the limit of {limits.ROW_BYTES:,}"
+            claim.obstacle = RowError("input_too_long", message, final=True)

@@ -1,0 +1,146 @@
+"""Keeps the broker's consumers in step with what each line wants, and settles deliveries."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import pamqp.frame
+from aiormq.abc import DeliveredMessage
+from pamqp.commands import Basic
+
+from enrich_fleet import topology
+from enrich_fleet.broker import Broker, send_frames
+from enrich_fleet.errors import EnrichError, Unreachable
+from enrich_fleet.loops import Background, Loop
+from enrich_fleet.settings import Settings
+from enrich_runner.deliveries import Delivery, Line
+
+Receive = Callable[[Line, Delivery, bytes, str | None], None]
+
+
+class Consumer(Loop):
+    def __init__(
+        self,
+        settings: Settings,
+        lines: Iterable[Line],
+        receive: Receive,
+        stopped: Callable[[], None],
+        background: Background,
+    ) -> None:
+        super().__init__("consuming from RabbitMQ", self._reconcile, settings.heartbeat_s)
+        self._lines, self._receive, self._background = list(lines), receive, background
+        self._stopped = stopped
+        self._broker = Broker(settings, "consumer")
+        # A refused declaration closes its channel, and so must not share the deliveries'.
+        self._declarer = Broker(settings, "topology")
+        self._channel: Any = None
+        self._consuming: dict[str, tuple[str, int]] = {}
+        self._checked: set[str] = set()
+        self._unsent: list[bytes] = []
+        self._sending = False
+        # In order of arrival.
+        self.unsettled: dict[Delivery, None] = {}
+
+    async def __aexit__(self, *_: object) -> None:
+        await super().__aexit__()
+        async with self._broker, self._declarer:
+            with contextlib.suppress(Unreachable):
+                if not self.deaf():  # a round trip, so that the last acks are out before the connection closes
+                    async with self._broker.channel(2) as channel:
+                        await self._send()
+                        await channel.basic_qos(prefetch_count=1)
+
+    def deaf(self) -> str | None:
+        if self.problem or self._channel is None or self._channel.is_closed:
+            return self.problem or "not connected to RabbitMQ"
+        return None
+
+    def is_consuming(self, line: Line) -> bool:
+        return (
+            any(queue in self._consuming for queue in topology.work_queues(line.task.name))
+            and not self._channel.is_closed
+        )
+
+    def can_requeue(self, delivery: Delivery) -> bool:
+        return not delivery.settled and not delivery.channel.is_closed
+
+    def ack(self, delivery: Delivery) -> None:
+        self._settle(delivery, Basic.Ack(delivery.tag))
+
+    def requeue(self, delivery: Delivery) -> None:
+        self._settle(delivery, Basic.Nack(delivery.tag, requeue=True))
+
+    def dead_letter(self, delivery: Delivery) -> None:
+        self._settle(delivery, Basic.Reject(delivery.tag, requeue=False))
+
+    def _settle(self, delivery: Delivery, frame: Any) -> None:
+        # A tag means nothing on a later channel, and the broker has already requeued what the old one held.
+        if not delivery.settled and delivery.channel is self._channel:
+            self._unsent.append(pamqp.frame.marshal(frame, self._channel.number))
+            if not self._sending:
+                self._sending = True
+                self._background.start(self._send())
+        delivery.settled = True
+        self.unsettled.pop(delivery, None)
+
+    async def _send(self) -> None:
+        while self._unsent:
+            frames, self._unsent = self._unsent, []
+            with contextlib.suppress(TimeoutError):  # the connection has died, and nothing empties its queue
+                async with asyncio.timeout(5):
+                    if not self._channel.is_closed:
+                        await send_frames(self._channel, frames)
+        self._sending = False
+
+    async def _reconcile(self) -> None:
+        async with self._broker.channel() as channel:
+            if channel is not self._channel:
+                self._channel, self._consuming, self._checked, self._unsent = channel, {}, set(), []
+                channel.closing.add_done_callback(self._closed)
+        refused = None
+        for line in self._lines:
+            try:
+                for queue in topology.work_queues(line.task.name):
+                    await self._follow(line, queue)
+            except Unreachable:
+                raise
+            except EnrichError as error:  # this task's queue is wrong, which must not stop the others
+                refused = error
+        if refused:
+            raise refused
+
+    def _closed(self, closing: asyncio.Future[Any]) -> None:
+        if not closing.cancelled():
+            closing.exception()  # the next connection attempt reports what is wrong
+        self.wake()
+
+    async def _follow(self, line: Line, queue: str) -> None:
+        tag, window = self._consuming.get(queue, ("", 0))
+        # The broker cancels a consumer when its queue is deleted.
+        cancelled = bool(tag) and tag not in self._channel.consumers
+        wanted = line.window()
+        if window == wanted and not cancelled:
+            return
+        if wanted:
+            await self._declarer.declare(line.task.name, again=cancelled or queue not in self._checked)
+            self._checked.add(queue)
+        async with self._broker.channel() as channel:
+            if channel is not self._channel:
+                return self.wake()
+            if tag and not cancelled:
+                await channel.basic_cancel(tag)
+            self._consuming.pop(queue, None)
+            if wanted:
+                await channel.basic_qos(prefetch_count=wanted)
+                deliver = functools.partial(self._deliver, line, queue == topology.urgent_queue(line.task.name))
+                self._consuming[queue] = (await channel.basic_consume(queue, deliver)).consumer_tag, wanted
+        if not wanted:
+            self._stopped()
+
+    async def _deliver(self, line: Line, urgent: bool, message: DeliveredMessage) -> None:
+        assert message.delivery_tag is not None
+        delivery = Delivery(message.channel, message.delivery_tag, urgent)
+        self.unsettled[delivery] = None
+        self._receive(line, delivery, message.body, message.header.properties.content_type)

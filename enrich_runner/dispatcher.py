@@ -1,0 +1,207 @@
+"""Give free workers to waiting deliveries, and see each job through to its commit and its ack."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+
+from enrich_fleet.logs import log
+from enrich_fleet.loops import Background
+from enrich_fleet.settings import Settings
+from enrich_runner import metrics
+from enrich_runner.claims import Claim
+from enrich_runner.consumer import Consumer
+from enrich_runner.deliveries import Delivery, Line
+from enrich_runner.execution import Execution
+from enrich_runner.outcomes import Outcome
+from enrich_runner.pool import Pool
+from enrich_runner.recorder import Recorder
+from enrich_runner.suspects import Suspects
+
+# A handler's needs are unknown, so its task stops for a hold only when this many jobs running have met it.
+_HELD_JOBS_THAT_STOP_A_TASK = 20
+# Outcomes pile up only while Postgres is away or blame is being settled. Past this many per worker, start no more.
+_UNRECORDED_PER_WORKER = 8
+
+
+def choose(lines: Iterable[Line], running_by_lane: Counter[str]) -> Line | None:
+    """A task that runs nothing goes first, then the least busy lane, then whichever started least recently."""
+    return min(
+        (line for line in lines if line and not line.closed),
+        key=lambda line: (line.running > 0, running_by_lane[line.task.lane], line.last_started),
+        default=None,
+    )
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        settings: Settings,
+        lines: list[Line],
+        consumer: Consumer,
+        pool: Pool,
+        recorder: Recorder,
+        suspects: Suspects,
+        fences: set[int],
+    ) -> None:
+        self.lines, self.jobs = lines, Background()
+        self.busy = 0
+        self.executions: set[Execution] = set()
+        self.stopping = False
+        self.paused: set[str] = set()
+        self._settings, self._consumer, self._pool, self._recorder = settings, consumer, pool, recorder
+        self._suspects, self._fences = suspects, fences
+        self._running_by_lane: Counter[str] = Counter()
+        self._starts = 0
+        self._top_up_due = False
+
+    def has_free_worker(self) -> bool:
+        workers = self._settings.prefetch
+        return self.busy < workers and len(self.jobs) < workers * _UNRECORDED_PER_WORKER + 32
+
+    def add(self, line: Line, delivery: Delivery) -> None:
+        line.add(delivery)
+        if line.closed or line.yielding:
+            self.return_unwanted()
+        self.dispatch()
+
+    def review(self) -> None:
+        """Open and close each task's line. A closed line has no consumer and holds no deliveries."""
+        for line in self.lines:
+            closed = self._why_closed(line)
+            if closed != line.closed:
+                line.closed = closed
+                self._consumer.wake()
+        self.return_unwanted()
+        self.dispatch()
+
+    def _why_closed(self, line: Line) -> str | None:
+        if self.stopping:
+            return "stopping"
+        if line.task.name in self.paused:
+            return "paused"
+        if self._suspects.count:
+            return "a crash suspect runs alone"
+        if line.needs and self._pool.hold_on(line.needs):
+            return "on hold"
+        if line.needs and not line.task.shape:
+            line.needs, line.held_streak = None, 0
+        return None
+
+    def return_unwanted(self) -> None:
+        for line in self.lines:
+            # Only once the consumer is gone, or the broker would send them straight back.
+            if line and (line.closed or line.yielding) and not self._consumer.is_consuming(line):
+                while line:
+                    self.hand_back(line.pop())
+
+    def hand_back(self, delivery: Delivery) -> None:
+        if delivery.claim is None:
+            self._consumer.requeue(delivery)
+        else:
+            self.jobs.start(self._unclaim(delivery, delivery.claim))
+
+    async def _unclaim(self, delivery: Delivery, claiming: asyncio.Future[Claim | None]) -> None:
+        if claim := await claiming:
+            await self._finish(delivery, Outcome(claim, "queued"))
+        self._consumer.ack(delivery)
+
+    def dispatch(self) -> None:
+        while self.has_free_worker() and (line := choose(self.lines, self._running_by_lane)) is not None:
+            delivery = line.pop()
+            if delivery.claim is None and delivery.channel.is_closed:  # the broker has already taken it back
+                self._consumer.ack(delivery)
+                continue
+            self._starts += 1
+            line.last_started = self._starts
+            self._count_workers(line, 1)
+            self.jobs.start(self._run(line, delivery, line.claim(delivery)), name=line.task.name)
+        if not self._top_up_due:
+            self._top_up_due = True
+            asyncio.get_running_loop().call_soon(self._top_up)
+
+    def _top_up(self) -> None:
+        self._top_up_due = False
+        for line in self.lines:
+            if line and not (line.closed or line.yielding):
+                line.claim_ahead()
+
+    def _count_workers(self, line: Line, change: int) -> None:
+        self.busy += change
+        line.running += change
+        self._running_by_lane[line.task.lane] += change
+
+    def _free_worker(self, line: Line) -> None:
+        self._count_workers(line, -1)
+        for other in self.lines:
+            if other.yielding:
+                other.yielding = False
+                self._consumer.wake()
+        self.dispatch()
+
+    async def _run(self, line: Line, delivery: Delivery, claiming: asyncio.Future[Claim | None]) -> None:
+        claim = await claiming
+        if claim is None:
+            self._consumer.ack(delivery)
+            return self._free_worker(line)
+        execution = Execution(self._settings, self._pool, claim)
+        if self.stopping:
+            execution.interrupt()
+        self.executions.add(execution)
+        try:
+            if claim.suspect:
+                asyncio.get_running_loop().call_soon(self.review)  # by then it is counted, which closes every line
+                # Alone until its outcome is saved, because the next suspect may take the process down.
+                async with self._suspects.alone(execution, self._jobs_in_hand):
+                    await self._execute(line, delivery, execution)
+                self.review()
+            else:
+                await self._execute(line, delivery, execution)
+        finally:
+            self.executions.discard(execution)
+            self._fences.discard(claim.fence)
+        self.dispatch()
+
+    def _jobs_in_hand(self) -> int:
+        return len(self.jobs) + sum(map(len, self.lines))
+
+    async def _execute(self, line: Line, delivery: Delivery, execution: Execution) -> None:
+        await execution.run_handler()
+        line.note_duration(execution.handler_s)
+        self._free_worker(line)
+        outcome = await execution.outcome()
+        self._note_hold(line, execution)
+        recorded = await self._finish(delivery, outcome)
+        if recorded and recorded.state in ("done", "skipped", "dead"):
+            line.finished += 1
+        metrics.ended(line.task, _label(recorded), execution.handler_s)
+
+    def _note_hold(self, line: Line, execution: Execution) -> None:
+        line.held_streak = line.held_streak + 1 if execution.held_on else 0
+        if line.held_streak >= _HELD_JOBS_THAT_STOP_A_TASK:
+            line.needs = execution.held_on
+        if execution.held_on and line.needs and not line.closed:
+            self.review()
+
+    async def _finish(self, delivery: Delivery, outcome: Outcome) -> Outcome | None:
+        claim = outcome.claim
+        # A row stays queued only if its own message can go back. Otherwise it is owed a new one.
+        if outcome.state == "queued" and not self._consumer.can_requeue(delivery):
+            outcome.state = "pending"
+        recorded = await self._recorder.record(outcome)
+        self._fences.discard(claim.fence)
+        if recorded is None:
+            log.warning("outcome not saved: the row is no longer this replica's", task=claim.task.name, key=claim.key)
+        elif recorded.charged:
+            facts = {"task": claim.task.name, "key": claim.key, "attempt": claim.attempts, "cause": recorded.cause}
+            log.warning(f"row {recorded.state}", **facts, error=recorded.error)
+        if outcome.state == "queued":
+            self._consumer.requeue(delivery)
+        else:
+            self._consumer.ack(delivery)
+        return recorded
+
+
+def _label(recorded: Outcome | None) -> str:
+    if recorded is None:
+        return "fenced"
+    return recorded.state if recorded.charged or recorded.state in ("done", "skipped") else "returned"

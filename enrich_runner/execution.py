@@ -1,0 +1,144 @@
+"""One job from its claim to its outcome."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from enrich_fleet import limits
+from enrich_fleet.errors import EnrichError, RowError
+from enrich_fleet.job import Job
+from enrich_fleet.llm.client import LLM
+from enrich_fleet.llm.reply import Reply
+from enrich_fleet.llm.shape import Shape
+from enrich_fleet.loops import cancel
+from enrich_fleet.permits import ROUTINE, URGENT
+from enrich_fleet.settings import Settings
+from enrich_fleet.stored_json import to_json
+from enrich_runner.claims import Claim
+from enrich_runner.outcomes import Outcome, after_call, after_error
+from enrich_runner.pool import Failed, Held, Pool
+from enrich_runner.routes import Route
+
+
+class Execution:
+    def __init__(self, settings: Settings, pool: Pool, claim: Claim) -> None:
+        self.claim = claim
+        self.calls_made = 0
+        self.calls_waiting = 0
+        self.handler_s = 0.0
+        self.had_pool_alone = False
+        self.held_on: Route | None = None
+        self._settings, self._pool = settings, pool
+        llm = LLM(self._call, settings.llm_model, settings.embed_model)
+        self._job = Job(claim.task.name, claim.key, claim.row, claim.payload, claim.attempts + 1, llm)
+        self._running: asyncio.Task[Any] | None = None
+        self._callers: set[asyncio.Task[Any]] = set()
+        self._started_at = self._waiting_since = self._waited_s = 0.0
+        self.interrupted = self._timed_out = False
+        self._error: BaseException | None = None
+        self._result: str | None = None
+
+    async def run_handler(self) -> None:
+        """The part that holds a worker. Whatever the handler raises is kept for `outcome`."""
+        self._started_at = time.monotonic()
+        task = self._running = asyncio.current_task()
+        assert task
+        try:
+            if self.claim.obstacle:
+                raise self.claim.obstacle
+            if self.interrupted:
+                raise asyncio.CancelledError
+            self._result = _encode(await self.claim.task.handler(self._job))
+        except BaseException as error:
+            if task.cancelling() > self.interrupted:  # the runner itself is ending
+                raise
+            self._error = error
+        finally:
+            self._running = None
+            self.handler_s = time.monotonic() - self._started_at
+        while task.cancelling():
+            task.uncancel()
+        if self._callers:  # left behind by a gather that failed early
+            await cancel(*self._callers)
+
+    def interrupt(self) -> None:
+        """End the handler through no fault of the row's."""
+        if not self.interrupted:
+            self.interrupted = True
+            if self._running:
+                self._running.cancel()
+
+    def has_spent_nothing(self) -> bool:
+        """It has not begun, or is still waiting for its first permit, so handing it back wastes no GPU time."""
+        return not self._started_at or (self.calls_waiting > 0 and not self.calls_made)
+
+    def enforce_timeout(self, now: float) -> None:
+        counted_until = self._waiting_since if self.calls_waiting else now
+        if self._running and counted_until - self._started_at - self._waited_s > self.claim.task.timeout_s:
+            self._timed_out |= not self.interrupted
+            self.interrupt()
+
+    async def outcome(self) -> Outcome:
+        outcome = await self._decide()
+        outcome.usage = self._job.llm.usage
+        return outcome
+
+    async def _decide(self) -> Outcome:
+        settings, claim, error = self._settings, self.claim, self._error
+        if error is None:
+            return Outcome(claim, "done", result=self._result, hooks=self._job.hooks)
+        if self._timed_out:
+            late = f"the handler ran past the {claim.task.timeout_s:g} s of lane {claim.task.lane}"
+            return after_error(settings, claim, RowError("job_timeout", late))
+        if self.interrupted:
+            return Outcome(claim, "queued")
+        # A handler may wrap a failed call in its own error, or even in Skip. It is still a failed call.
+        for link in _chain(error):
+            if isinstance(link, Held):
+                self.held_on = link.route
+                # Behind the task's other rows, which may need another model or none.
+                return Outcome(claim, "pending", wait_s=settings.probe_s)
+            if isinstance(link, Failed):
+                return after_call(settings, claim, link.fault, await link.verdict, self.had_pool_alone)
+        return after_error(settings, claim, error)
+
+    async def _call(self, shape: Shape, content: list[Any]) -> Reply:
+        caller = asyncio.current_task()
+        if self._running is None or caller is None:
+            raise EnrichError("job.llm works only until the handler returns: no transaction may wait for the model")
+        route = self._pool.route(self.claim.task, shape)
+        if caller is not self._running:
+            self._callers.add(caller)
+        try:
+            await self._wait_for_permit(route)
+            self.calls_made += 1
+            return await self._pool.send(route, shape, content)
+        finally:
+            self._callers.discard(caller)
+
+    async def _wait_for_permit(self, route: Route) -> None:
+        if not self.calls_waiting:
+            self._waiting_since = time.monotonic()
+        self.calls_waiting += 1
+        try:
+            await self._pool.admit(route, URGENT if self.claim.priority <= 1 else ROUTINE)
+        finally:
+            self.calls_waiting -= 1
+            if not self.calls_waiting:
+                self._waited_s += time.monotonic() - self._waiting_since
+
+
+def _encode(result: Any) -> str | None:
+    try:
+        return None if result is None else to_json(result, limits.RESULT_BYTES)
+    except (ValueError, RecursionError) as error:
+        raise RowError("bad_result", f"the result cannot be stored as JSON: {error}") from error
+
+
+def _chain(error: BaseException, depth: int = 20) -> Iterator[BaseException]:
+    yield error
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]
+    for link in inner:
+        if link and depth:
+            yield from _chain(link, depth - 1)

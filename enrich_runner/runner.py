@@ -1,0 +1,203 @@
+"""A runner replica: its parts, how it starts and how it stops.
+
+A job runs twice only if its replica dies, is declared lost, or is stopped with no time left, between the handler's
+start and the commit. Its result still commits once.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from typing import Any
+
+from enrich_fleet import topology
+from enrich_fleet.broker import Broker
+from enrich_fleet.database import Database
+from enrich_fleet.errors import EnrichError
+from enrich_fleet.fleet import Fleet
+from enrich_fleet.lease import Lease
+from enrich_fleet.listener import FLEET, Listener
+from enrich_fleet.llm.gateway import Gateway, require_llm
+from enrich_fleet.logs import log
+from enrich_fleet.loops import Background, Loop, persist
+from enrich_fleet.membership import FleetView, Membership
+from enrich_fleet.metrics import serving
+from enrich_fleet.settings import Settings
+from enrich_fleet.source import Source
+from enrich_fleet.startup import prepare
+from enrich_runner import SQL, hoarding, metrics
+from enrich_runner.claims import Claimer
+from enrich_runner.consumer import Consumer
+from enrich_runner.deliveries import Line
+from enrich_runner.dispatcher import Dispatcher
+from enrich_runner.intake import Intake
+from enrich_runner.pool import Pool
+from enrich_runner.recorder import HOOK_CONNECTIONS, Recorder
+from enrich_runner.suspects import Suspects
+from enrich_runner.watchdog import Watchdog
+
+_LAST_WRITES_S = 5
+_RATE_WINDOW_S = 60
+
+
+def check_settings(settings: Settings, fleet: Fleet) -> None:
+    for task in fleet.tasks.values():
+        if task.shape:
+            require_llm(settings, task.name, task.shape)
+
+
+async def run_runner(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> None:
+    check_settings(settings, fleet)
+    runner: Runner | None = None
+    with serving(settings.metrics_port, lambda: runner.problem() if runner else "starting"):
+        async with Database(settings, size=HOOK_CONNECTIONS + 2) as database, Gateway(settings) as gateway:
+            async with Broker(settings, "start-up") as broker:
+                sources = await prepare(database, broker, fleet, stop)
+            if sources is not None:
+                runner = Runner(settings, fleet, database, gateway, sources)
+                await runner.run(stop)
+
+
+class Runner:
+    def __init__(
+        self, settings: Settings, fleet: Fleet, database: Database, gateway: Gateway, sources: dict[str, Source]
+    ) -> None:
+        self._settings, self._database = settings, database
+        background = self._background = Background()
+        member = self._member = Membership(settings, "runner", fleet.tasks)
+        lease = self._lease = Lease(
+            settings, member, hungry=self._hungry, report=self._report, on_view=self._see, on_lost=self._on_lost
+        )
+        pool = self._pool = Pool(settings, database, member.id, lease, gateway, background)
+        # The fencing tokens of every row that this replica has claimed, or is claiming.
+        self._fences: set[int] = set()
+        lines = []
+        for name, task in fleet.tasks.items():
+            claimer = Claimer(database, member.id, task, sources.get(name), self._fences, background)
+            lines.append(line := Line(task, claimer, settings.prefetch))
+            line.closed = "starting"
+            if task.shape:
+                line.needs = pool.route(task, task.shape._replace(model=task.shape.model or settings.llm_model or ""))
+        consumer = self._consumer = Consumer(
+            settings, lines, lambda *message: intake.receive(*message), lambda: dispatcher.return_unwanted(), background
+        )
+        recorder, suspects = Recorder(settings, database, background), Suspects(settings, database, lease)
+        dispatcher = self._dispatcher = Dispatcher(settings, lines, consumer, pool, recorder, suspects, self._fences)
+        intake = Intake(database, sources, consumer, dispatcher, background)
+        self._watchdog = Watchdog(settings, fleet, member, lease)
+        self._finished: deque[tuple[float, list[int]]] = deque()
+        self._announced = False
+
+        metrics.WORKERS.set(settings.prefetch)
+        metrics.BUSY_WORKERS.set_function(lambda: dispatcher.busy)
+        metrics.IN_FLIGHT.set_function(lambda: lease.permits.in_flight)
+        metrics.PERMITS.set_function(lambda: lease.held)
+        metrics.CAP.set_function(lambda: lease.cap)
+
+    async def run(self, stop: asyncio.Event) -> None:
+        settings = self._settings
+        async with contextlib.AsyncExitStack() as parts:
+            await parts.enter_async_context(self._member)
+            parts.push_async_callback(self._background.cancel)
+            await persist("join the fleet", self._member.join)
+            parts.enter_context(self._watchdog)
+            for loop in (
+                self._lease,
+                Listener(self._database, FLEET, self._lease.wake, settings.lease_s),
+                self._consumer,
+                Loop("watching jobs", self._watch_jobs, settings.heartbeat_s),
+                Loop("growing the permits", self._pool.throttle.grow, settings.heartbeat_s / 2),
+                Loop("checking claims", self._return_forgotten, settings.lease_s),
+            ):
+                await parts.enter_async_context(loop)
+            parts.push_async_callback(self._dispatcher.jobs.cancel)
+            await stop.wait()
+            await self._drain()
+        log.info("runner stopped")
+
+    async def _drain(self) -> None:
+        """Heartbeats go on throughout, so that the fleet keeps counting our calls."""
+        dispatcher = self._dispatcher
+        log.info("stopping", running=dispatcher.busy, grace_s=self._settings.stop_grace_s)
+        dispatcher.stopping = True
+        dispatcher.review()
+        deadline = time.monotonic() + self._settings.stop_grace_s
+        while (dispatcher.jobs or any(dispatcher.lines)) and time.monotonic() < deadline:
+            for execution in dispatcher.executions:
+                if execution.has_spent_nothing():
+                    execution.interrupt()
+            dispatcher.return_unwanted()
+            await asyncio.sleep(0.02)
+        for execution in dispatcher.executions:
+            execution.interrupt()
+        if not await dispatcher.jobs.wait(_LAST_WRITES_S):
+            raise EnrichError(f"Stopped with {len(dispatcher.jobs)} jobs not recorded. They will run again.")
+
+    def problem(self) -> str | None:
+        """Why this replica cannot take work, for /health."""
+        if self._watchdog.problem or self._consumer.deaf():
+            return self._watchdog.problem or self._consumer.deaf()
+        return None if self._member.in_touch() else self._lease.problem or "no heartbeat has reached Postgres"
+
+    def _see(self, view: FleetView) -> None:
+        self._pool.see(view)
+        self._dispatcher.paused = view.paused
+        self._dispatcher.review()
+        wanted_elsewhere = {task for peer in self._lease.peers() for task in peer.demand.get("hungry", ())}
+        hoarding.yield_to_idle(self._settings, self._dispatcher, self._consumer, wanted_elsewhere)
+
+    async def _on_lost(self) -> None:
+        """The fleet has given our permits and rows to others, so our open calls are beyond the cap."""
+        log.warning("this replica was declared lost; it drops its running jobs and joins again")
+        for execution in self._dispatcher.executions:
+            execution.interrupt()
+        await asyncio.sleep(self._settings.heartbeat_s / 10)  # for their sockets to close
+
+    async def _watch_jobs(self) -> None:
+        now = time.monotonic()
+        for execution in self._dispatcher.executions:
+            execution.enforce_timeout(now)
+        hoarding.settle_old(self._settings, self._dispatcher, self._consumer)
+        self._dispatcher.dispatch()
+        if not self._announced and self._lease.view.now:
+            self._announced = True
+            self._announce()
+
+    def _announce(self) -> None:
+        workers = self._settings.prefetch + sum(peer.workers for peer in self._lease.peers())
+        cap = self._lease.cap
+        limit = "cap" if cap <= workers else "workers"
+        log.info("runner started", replica=self._member.name, fleet_workers=workers, cap=cap, limited_by=limit)
+
+    async def _return_forgotten(self) -> None:
+        await self._database.fetch(SQL["return_forgotten"], self._member.id, list(self._fences), self._settings.lease_s)
+
+    def _hungry(self) -> list[str]:
+        """The tasks that this replica could start a job of right now."""
+        if not self._dispatcher.has_free_worker() or self._consumer.deaf():
+            return []
+        return [line.task.name for line in self._dispatcher.lines if not line.closed]
+
+    def _report(self) -> dict[str, Any]:
+        lines, now = self._dispatcher.lines, time.monotonic()
+        self._finished.append((now, [line.finished for line in lines]))
+        # The window starts at the last sample before any work, so that a fresh backlog's rate is right at once.
+        while len(self._finished) > 1 and (
+            now - self._finished[0][0] > _RATE_WINDOW_S or self._finished[0][1] == self._finished[1][1]
+        ):
+            self._finished.popleft()
+        since, before = self._finished[0]
+        rates = {line.task.name: line.finished - count for line, count in zip(lines, before, strict=True)}
+        return {
+            "busy": self._dispatcher.busy,
+            "in_flight": self._lease.permits.in_flight,
+            "problem": self._consumer.deaf(),
+            "closed": {line.task.name: line.closed for line in lines if line.closed},
+            "per_second": {task: count / (now - since) for task, count in rates.items() if count},
+            "unclaimed": {
+                topology.queue_for(line.task.name, priority): sum(delivery.claim is None for delivery in queue)
+                for line in lines
+                for priority, queue in ((1, line.urgent), (2, line.normal))
+                if queue
+            },
+        }

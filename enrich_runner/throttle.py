@@ -1,0 +1,39 @@
+"""Shrinks the fleet's permits when the pool refuses calls, and grows them back."""
+
+from enrich_fleet.database import Database
+from enrich_fleet.lease import Lease
+from enrich_fleet.logs import log
+from enrich_fleet.settings import Settings
+from enrich_runner import SQL
+
+
+class Throttle:
+    def __init__(self, settings: Settings, database: Database, lease: Lease) -> None:
+        self._settings, self._database, self._lease = settings, database, lease
+        self._answered_revision = -1
+
+    async def shrink(self, revision: int) -> None:
+        """A call that began under this revision of the limit was refused."""
+        if revision <= self._answered_revision:
+            return
+        self._answered_revision = revision
+        limit = self._lease.fleet_limit
+        smaller = max(1, limit - max(1, limit // 4))
+        if await self._database.write(SQL["set_allowed"], revision, smaller, False) and limit == self._lease.cap:
+            log.warning("the pool is refusing calls, so the fleet makes fewer at once", permits=smaller)
+        self._lease.wake()
+
+    async def grow(self) -> None:
+        """After an outage, double. After refusals, feel for the limit a little at a time."""
+        pool = self._lease.view.pool
+        if pool.allowed is None or pool.age_s < self._settings.probe_s / (2 if pool.ramping else 1):
+            return
+        larger = pool.allowed + (pool.allowed if pool.ramping else max(1, pool.allowed // 8))
+        allowed = larger if larger < self._lease.cap else None
+        await self._database.fetch(SQL["set_allowed"], pool.revision, allowed, pool.ramping and allowed is not None)
+        self._lease.wake()
+
+    def restart_level(self) -> int:
+        """Where a ramp begins: a little above what other models are using."""
+        in_use = sum(min(peer.permits, peer.demand.get("calls", 0)) for peer in self._lease.peers())
+        return in_use + self._lease.permits.in_flight + max(1, self._lease.cap // 8)
