@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from enrich_console.commands import dlq, local, operate, run
+from enrich_console.commands import bench, dlq, local, operate, run
 
 app = typer.Typer(
     help="Keep Postgres tables enriched by a shared LLM pool.",
@@ -17,6 +17,7 @@ app.add_typer(run.commands)
 app.add_typer(operate.commands)
 app.add_typer(dlq.commands, name="dlq")
 app.add_typer(local.commands, name="local")
+app.add_typer(bench.commands, name="bench")
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """This machine's own Postgres and RabbitMQ: the ones that commands use when no URLs are set."""
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from filelock import FileLock
 
@@ -43,3 +45,21 @@ def borrowed(services: Sequence[Service]) -> Iterator[None]:
         if services:
             start_local(services)
         yield
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="enrich-") as name:
+        Path(name).chmod(0o755)  # under root the servers run as another user
+        yield Path(name)
+
+
+@contextlib.contextmanager
+def scratch_services(rabbitmq_config: str = "") -> Iterator[tuple[Postgres, RabbitMQ]]:
+    """Empty ones that nothing else knows of, deleted afterwards."""
+    with scratch_folder() as folder, contextlib.ExitStack() as cleanup:
+        services = Postgres(folder / "postgres"), RabbitMQ(folder / "rabbitmq", config=rabbitmq_config)
+        for service in services:
+            cleanup.callback(service.stop)
+        start_together(services)
+        yield services

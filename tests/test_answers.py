@@ -1,0 +1,150 @@
+"""Replies that are the row's fault."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from pydantic import BaseModel
+from rig import until
+
+from enrich_fleet.llm import answers
+from loadtest.model_server import completion, failure
+
+
+class Facts(BaseModel):
+    summary: str
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '<think>Perhaps {"summary": "draft"}</think>\n```json\n{"summary": "real"}\n```',
+        'a draft: ```{"summary": "draft"}```</think>{"summary": "real"}',
+        'Here it is:\n```\n{"summary": "real"}\n```\nAnything else?',
+    ],
+)
+def test_wrapping_is_fine(content):
+    assert answers.parse(content, Facts).summary == "real"
+
+
+def test_an_answer_may_quote_a_fence_or_a_think_tag():
+    assert answers.parse('{"summary": "```a``` </think> b"}', Facts).summary == "```a``` </think> b"
+
+
+def test_a_draft_in_an_unfinished_think_block_is_no_answer():
+    with pytest.raises(ValueError, match="think block"):
+        answers.parse('<think>```json\n{"summary": "draft"}\n```', Facts)
+
+
+@pytest.mark.parametrize("good_rows", [30, 0])
+async def test_p4_a_row_that_always_gets_500_dies_after_exactly_max_attempts(rig, good_rows):
+    await rig.docs(good_rows, {100: "bad"})
+
+    async def script(call):
+        return failure(500) if call.prompt == "bad" else None
+
+    rig.model.script = script
+    rig.fleet(MAX_ATTEMPTS=4)
+    await rig.reaches(dead=1, **({"done": good_rows} if good_rows else {}))
+    assert await rig.ledger("attempts, cause", "state = 'dead'") == [(4, "server_error")]
+    assert await rig.charged() == 4
+    await rig.depth_reaches("enrich.facts.dlq", 1)
+
+
+@pytest.mark.parametrize("manner", ["trickle", "hang"])
+async def test_p7_a_slow_reply_is_cut_at_the_deadline_before_any_retry(rig, manner):
+    await rig.docs(1)
+
+    async def script(call):
+        if call.is_probe:
+            return None
+        response = web.StreamResponse()
+        if manner == "trickle":
+            await response.prepare(call.request)
+        while True:
+            await asyncio.sleep(0.1)
+            if manner == "trickle":
+                await response.write(b" ")
+
+    rig.model.script = script
+    rig.fleet(LLM_TIMEOUT_S=1)
+    await rig.reaches(dead=1)
+    assert await rig.ledger("attempts, cause") == [(3, "timeout")]
+    await until(lambda: rig.model.in_flight == 0)
+    calls = [call for call in rig.model.calls if not call.is_probe]
+    assert all(earlier.ended_at <= later.started_at for earlier, later in zip(calls, calls[1:], strict=False))
+    assert (calls[0].headers["x-litellm-timeout"], calls[0].headers["x-litellm-num-retries"]) == ("0.95", "0")
+
+
+async def test_p8_p9_p10_only_a_whole_valid_answer_counts(rig):
+    long_text = "cut prompt " * 1000
+    replies = {
+        "half": lambda call: completion(call, '{"summary": "ha', "length"),
+        "null": lambda call: completion(call, None),
+        "prose": lambda call: completion(call, "I cannot help."),
+        "type": lambda call: completion(call, '{"summary": 7}'),
+        "html": lambda call: web.Response(text="<html>Please sign in</html>", content_type="text/html"),
+        long_text: lambda call: completion(call, '{"summary": "of the end"}', prompt_tokens=100),
+        "overflow": lambda call: failure(400, "This model's maximum context length is 8192 tokens"),
+        "think": lambda call: completion(call, '<think>{"summary": "draft"}</think>```json\n{"summary": "real"}```'),
+        "repairable": lambda call: completion(call, "Sure!") if len(call.body["messages"]) == 2 else None,
+    }
+    await rig.docs(0, dict(enumerate(replies, 1)))
+
+    async def script(call):
+        return None if call.is_probe else replies[call.prompt](call)
+
+    rig.model.script = script
+    rig.fleet()
+    await rig.reaches(dead=7, done=2)
+    assert await rig.ledger("cause, attempts") == [
+        ("answer_cut", 3),
+        *[("invalid_answer", 3)] * 3,
+        ("bad_reply", 3),
+        ("prompt_cut", 1),
+        ("context_overflow", 1),
+        (None, 0),
+        (None, 0),
+    ]
+    raw = dict(await rig.rows("SELECT target_key, raw_reply FROM enrich.attempts"))
+    assert set(raw) == set("1234567")
+    assert ("I cannot help." in raw["3"], "Please sign in" in raw["5"]) == (True, True)
+    assert await rig.rows("SELECT summary FROM enrich.facts ORDER BY id") == [("real",), ("repairable",)]
+    assert await rig.value("SELECT completion_tokens FROM enrich.results WHERE target_key = '9'") == 20
+
+
+async def test_the_request_carries_the_key_the_pool_and_the_attribution_and_the_key_never_comes_back(rig):
+    await rig.docs(2)
+
+    async def script(call):
+        return failure(400, f"no, {call.headers['authorization']}") if call.prompt == "doc 2" else None
+
+    rig.model.script = script
+    (runner,) = rig.fleet(LLM_API_KEY="sk-very-secret")
+    await rig.reaches(done=1, dead=1)
+    call = next(call for call in rig.model.calls if call.prompt == "doc 1")
+    assert call.headers["authorization"] == "Bearer sk-very-secret"
+    assert (call.headers["x-gpumon-task"], call.headers["x-gpumon-lane"]) == ("facts", "enrichment")
+    assert (call.body["model"], call.body["response_format"]["json_schema"]["name"]) == ("chat", "Facts")
+    shown = [await rig.rows("SELECT * FROM enrich.attempts"), await rig.cli("status"), runner.log.read_text()]
+    assert "Bearer ***" in str(shown)
+    assert "sk-very-secret" not in str(shown)
+
+
+async def test_a_handler_cannot_turn_a_failed_call_into_a_skip(rig):
+    rig.app("""
+        @fleet.task("careless", source=docs)
+        async def careless(job):
+            try:
+                return await job.llm.chat(job.row["body"], output=Facts)
+            except Exception:
+                raise Skip("never mind")
+    """)
+    await rig.docs(2)
+
+    async def script(call):
+        return {"doc 1": failure(500), "doc 2": completion(call, "prose")}.get(call.prompt)
+
+    rig.model.script = script
+    rig.fleet()
+    await rig.reaches(dead=2)

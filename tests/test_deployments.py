@@ -1,0 +1,103 @@
+"""Other ways to run the servers: a short ack timeout, a cluster, PgBouncer, a role without privileges."""
+
+import asyncio
+import contextlib
+import shutil
+
+import httpx
+import psutil
+import pytest
+from rig import THREE_TASKS, open_rig, until
+
+from enrich_console.local.daemon import Daemon, accepts, free_port
+from enrich_console.local.rabbitmq import RabbitMQ
+from enrich_console.local.services import scratch_folder, scratch_services
+
+
+async def test_b10_long_waits_never_trip_the_brokers_ack_timeout(tmp_path):
+    """The timeout and the fleet's timers are both a fifth of their smallest and default values."""
+    with scratch_services("consumer_timeout = 12000\nchannel_tick_interval = 500\n") as (postgres, rabbitmq):
+        async with open_rig(postgres.urls() | rabbitmq.urls(), tmp_path) as rig:
+            rig.app(THREE_TASKS)
+            rig.set(SWEEP=0, PREFETCH=4)
+            await rig.docs(20)
+            for task in "ab":
+                await rig.cli("enqueue", task, "--all")
+            await rig.cli("pause", "a")
+            await rig.sql("""INSERT INTO enrich.task_state (task, target_key, state, cause, due_at)
+                SELECT 'c', n, 'failed', 'timeout', now() + '1 day' FROM generate_series(100, 50099) n""")
+            answer = rig.gate()
+            (runner,) = rig.fleet()
+            await until(lambda: rig.model.in_flight == 4)
+            before = psutil.Process(runner.pid).memory_info().rss
+            await asyncio.sleep(20)
+            assert psutil.Process(runner.pid).memory_info().rss < before * 1.1
+            answer.set()
+            await rig.sql("""INSERT INTO enrich.task_state (task, target_key, state, cause, due_at)
+                VALUES ('c', '1', 'failed', 'timeout', now() + '0.2 s')""")
+            await rig.reaches(done=21, queued=20, failed=50_000)
+            await rig.cli("resume", "a")
+            await rig.reaches(done=41, failed=50_000)
+            assert len(rig.prompts()) == 41
+            assert "timed out" not in (rabbitmq.daemon.folder / "server.log").read_text()
+
+
+async def test_a_three_node_cluster_loses_a_node_mid_run(tmp_path):
+    with scratch_services() as (postgres, first), scratch_folder() as folder, contextlib.ExitStack() as cleanup:
+        nodes = [first, *(RabbitMQ(folder / name, name=name, joins=first) for name in ("second", "third"))]
+        for node in nodes[1:]:
+            cleanup.callback(node.crash)
+            node.start()
+        async with open_rig(postgres.urls() | first.urls(), tmp_path) as rig:
+            vhost = rig.env["AMQP_URL"].rpartition("/")[2]
+            rig.set(AMQP_URL=",".join(node.url(vhost) for node in nodes), SWEEP_LIMIT=200)
+            await rig.docs(1000)
+            rig.model.latency_s = 0.03
+            rig.fleet(2)
+            await until(lambda: len(rig.model.calls) > 200)
+            await asyncio.to_thread(first.crash)  # the one that everybody is connected to, and the queues' leader
+            assert len(rig.model.calls) < 1000
+            await rig.reaches(done=1000)
+            assert len(rig.prompts()) == 1000
+
+
+@pytest.mark.skipif(not shutil.which("pgbouncer", path="/usr/sbin:/usr/bin:/usr/local/bin"), reason="needs pgbouncer")
+async def test_pgbouncer_in_transaction_mode(rig):
+    direct, port = httpx.URL(rig.database_url), free_port()
+    with scratch_folder() as folder:
+        daemon = Daemon(folder / "pgbouncer")
+        users = daemon.write("users", f'"{direct.username}" "{direct.password}"\n')
+        config = f"""[databases]\n* = host={direct.host} port={direct.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1
+listen_port = {port}\nunix_socket_dir =\npool_mode = transaction\ndefault_pool_size = 4
+auth_type = scram-sha-256\nauth_file = {users}\n"""
+        program = shutil.which("pgbouncer", path="/usr/sbin:/usr/bin:/usr/local/bin")
+        daemon.start([program, daemon.write("pgbouncer.ini", config)], {}, lambda: accepts(port))
+        try:
+            rig.set(DATABASE_URL=rig.database_url.replace(f"{direct.host}:{direct.port}", f"127.0.0.1:{port}"))
+            rig.app(
+                THREE_TASKS
+                + """
+@fleet.task("hooked", source=docs)
+async def hooked(job):
+    job.on_commit(lambda connection: connection.execute("UPDATE docs SET views = views + 1 WHERE id = $1", job.row["id"]))
+"""
+            )
+            await rig.docs(100)
+            rig.model.latency_s = 0.05
+            await rig.cli("up", "--replicas", 3, "--until-idle", LEASE_S=30)
+        finally:
+            daemon.stop()
+    assert await rig.states() == {"done": 400}
+    assert (len(rig.prompts()), rig.model.peak, await rig.value("SELECT sum(views) FROM docs")) == (300, 8, 100)
+
+
+async def test_the_fleet_needs_only_to_read_the_source_and_own_its_schema(rig):
+    url = httpx.URL(rig.database_url)
+    role = url.path[1:]
+    await rig.docs(5)
+    await rig.sql(f"CREATE ROLE {role} LOGIN PASSWORD 'humble-password'; GRANT SELECT ON docs TO {role}")
+    rig.set(DATABASE_URL=f"postgresql://{role}:humble-password@{url.host}:{url.port}/{role}")
+    assert "Grant this role CREATE" in (await rig.run("migrate")).err
+    await rig.sql(f"CREATE SCHEMA enrich AUTHORIZATION {role}")
+    await rig.cli("up", "--until-idle")
+    assert await rig.states() == {"done": 5}
