@@ -22,7 +22,7 @@ from yarl import URL
 
 from enrich_fleet import topology
 from enrich_fleet.errors import EnrichError, Unreachable
-from enrich_fleet.loops import Background
+from enrich_fleet.loops import Background, running
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import one_line
 
@@ -71,7 +71,7 @@ class Broker:
             self._closing.start(_close_quietly(connection))
 
     @contextlib.asynccontextmanager
-    async def channel(self, timeout_s: float | None = _REQUEST_TIMEOUT_S) -> AsyncIterator[Any]:
+    async def channel(self, timeout_s: float | None = _REQUEST_TIMEOUT_S, queue: str = "") -> AsyncIterator[Any]:
         """The connection's one low-level channel. Any failure inside drops the connection and is Unreachable."""
         async with self._turn:
             try:
@@ -87,7 +87,12 @@ class Broker:
                 # The client cancels pending requests when its connection dies. Only our own cancellation counts.
                 if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                     raise
-                state = "is blocked by a memory or disk alarm" if blocked else f"is not answering: {one_line(error)}"
+                state = f"is not answering: {one_line(error)}"
+                if blocked:
+                    state = "is blocked by a memory or disk alarm"
+                elif queue and isinstance(error, TimeoutError):
+                    advice = "If it has lost its leader for good, delete it: the fleet will refill it from the ledger."
+                    state = f"is not answering for the queue {queue}. {advice}"
                 raise Unreachable(f"RabbitMQ at {self._address()} {state}") from error
 
     def _address(self) -> str:
@@ -158,23 +163,25 @@ class Broker:
         async with self.channel() as channel:
             await channel.queue_purge(queue)
 
-    async def delete(self, task: str) -> None:
-        async with self.channel() as channel:
-            for queue in topology.queues(task):
-                await channel.queue_delete(queue)
-            self._declared.discard(task)
-
     async def publish(self, messages: Sequence[Message], timeout_s: float | None) -> None:
-        """Returns once the broker has them all on disk. One transaction is twice as fast as a confirm for each."""
-        async with self.channel(timeout_s) as channel:
+        """Returns once the broker has them all on disk. One transaction is twice as fast as a confirm for each.
+
+        With no `timeout_s` it waits out an alarm, where publishing again would only pile up duplicates.
+        """
+        queues = sorted({topology.dead_letter_queue(m.routing_key) if m.exchange else m.routing_key for m in messages})
+        async with self.channel(timeout_s, " or ".join(queues)) as channel:
             if not self._transactional:
                 await channel.tx_select()
                 self._transactional = True
             await send_frames(channel, (frame for message in messages for frame in _frames(channel, message)))
-            await channel.tx_commit()
+            async with running(channel.tx_commit()) as commit:
+                while not (await asyncio.wait([commit], timeout=_REQUEST_TIMEOUT_S))[0]:
+                    if not await self.blocked():
+                        raise TimeoutError
+                commit.result()
             # A commit fails when a queue refuses a message, but not when the queue is missing.
-            for exchange, key in {(message.exchange, message.routing_key) for message in messages}:
-                await channel.queue_declare(topology.dead_letter_queue(key) if exchange else key, passive=True)
+            for queue in queues:
+                await channel.queue_declare(queue, passive=True)
 
 
 async def send_frames(channel: Any, frames: Iterable[bytes]) -> None:

@@ -30,7 +30,8 @@ class Consumer(Loop):
         background: Background,
     ) -> None:
         super().__init__("consuming from RabbitMQ", self._reconcile, settings.heartbeat_s)
-        self._lines, self._receive, self._background = list(lines), receive, background
+        self._lines = {queue: line for line in lines for queue in topology.work_queues(line.task.name)}
+        self._receive, self._background = receive, background
         self._stopped = stopped
         self._broker = Broker(settings, "consumer")
         # A refused declaration closes its channel, and so must not share the deliveries'.
@@ -100,11 +101,12 @@ class Consumer(Loop):
                 self._channel, self._consuming, self._checked, self._unsent = channel, {}, set(), []
                 channel.closing.add_done_callback(self._closed)
         refused = None
-        for line in self._lines:
+        for queue, line in list(self._lines.items()):
             try:
-                for queue in topology.work_queues(line.task.name):
-                    await self._follow(line, queue)
+                await self._follow(line, queue)
             except Unreachable:
+                # Last from now on, so that a queue without a leader does not keep us from all the others.
+                self._lines[queue] = self._lines.pop(queue)
                 raise
             except EnrichError as error:  # this task's queue is wrong, which must not stop the others
                 refused = error
@@ -126,7 +128,7 @@ class Consumer(Loop):
         if wanted:
             await self._declarer.declare(line.task.name, again=cancelled or queue not in self._checked)
             self._checked.add(queue)
-        async with self._broker.channel() as channel:
+        async with self._broker.channel(queue=queue) as channel:
             if channel is not self._channel:
                 return self.wake()
             if tag and not cancelled:

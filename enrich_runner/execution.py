@@ -101,6 +101,8 @@ class Execution:
                 return Outcome(claim, "pending", wait_s=settings.probe_s)
             if isinstance(link, Failed):
                 return after_call(settings, claim, link.fault, await link.verdict, self.had_pool_alone)
+            if isinstance(link, RowError):
+                return after_error(settings, claim, link)
         return after_error(settings, claim, error)
 
     async def _call(self, shape: Shape, content: list[Any]) -> Reply:

@@ -1,13 +1,14 @@
 """Fold the inbox into the ledger, and publish what is due. Any number of schedulers may do both at once."""
 
 import functools
+import time
 
 import asyncpg
 
 from enrich_fleet import outbox
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database, isolating
-from enrich_fleet.errors import EnrichError, Unreachable
+from enrich_fleet.errors import EnrichError
 from enrich_fleet.loops import Loop
 from enrich_fleet.offers import Offer, offer
 from enrich_fleet.queries import SQL as SHARED
@@ -28,6 +29,7 @@ class _Polling(Loop):
         self._slowest_s = self._pause_s = settings.heartbeat_s / 2
         super().__init__(name, self._pass, self._slowest_s)
         self._database = database
+        self._resting: dict[str, tuple[float, EnrichError | None]] = {}
 
     def wake_and_stay_alert(self) -> None:
         self._pause_s = _QUICKEST_POLL_S
@@ -36,12 +38,17 @@ class _Polling(Loop):
     async def _pass(self) -> float:
         moved, problem = 0, None
         for task in await self._database.fetch(SQL["find_work"]):
+            began = time.monotonic()
+            resting_until, error = self._resting.get(task["name"], (0, None))
+            if began < resting_until:
+                problem = error
+                continue
             try:
                 moved += await self._serve(task)
-            except Unreachable:
-                raise
-            except EnrichError as error:  # one task's broken table or queue must not hold up the others
-                problem = error
+            except EnrichError as failure:
+                # One task's locked table or stuck queue must not hold up the others, so it rests as long as it took.
+                problem, now = failure, time.monotonic()
+                self._resting[task["name"]] = now + (now - began), failure
         if moved:
             self._pause_s = _QUICKEST_POLL_S
             return 0
@@ -60,7 +67,6 @@ class Publisher(_Polling):
         self._broker = broker
 
     async def _serve(self, task: asyncpg.Record) -> int:
-        # No deadline: under an alarm, giving up and publishing again would only pile up duplicates.
         return await outbox.publish_due(self._database, self._broker, task["name"], None) if task["has_due"] else 0
 
 

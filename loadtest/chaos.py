@@ -10,6 +10,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import Unreachable
 from enrich_fleet.loops import persist
@@ -43,14 +44,23 @@ _LEDGER = """SELECT body, state, attempts, text FROM rows LEFT JOIN enrich.chaos
 
 
 async def chaos(
-    servers: dict[str, Server], model_port: int, folder: Path, seed: int, rows: int, faults: int, say: Callable[[str], None]
+    servers: dict[str, Server],
+    model_port: int,
+    folder: Path,
+    seed: int,
+    rows: int,
+    faults: int,
+    say: Callable[[str], None],
 ) -> Audit:
     """`servers` are a "database" and a "broker" that nothing else uses. The processes' logs go to `folder`."""
     urls, began = servers["database"].urls() | servers["broker"].urls(), time.monotonic()
     plan = schedule(seed, faults, LEASE_S)
-    settings = load_settings(database_url=urls["DATABASE_URL"])
+    settings = load_settings(database_url=urls["DATABASE_URL"], amqp_url=urls["AMQP_URL"])
     async with Database(settings, size=1) as database, ModelServer(model_port, CALL_S) as model:
         await _load(database, seed, rows)
+        async with Broker(settings, "chaos") as broker:
+            await broker.declare("chaos")
+        await asyncio.sleep(2)  # a quorum queue that is killed in its first moments comes back without a leader
         env = clean_environment() | urls | {name: str(value) for name, value in _SETTINGS.items()}
         victims = Victims(servers, model, env | {"LLM_URL": model.url}, folder)
 
@@ -110,7 +120,7 @@ async def _break_things(
             while fault.target in ongoing or len(ongoing) >= _MOST_FAULTS_AT_ONCE:
                 await asyncio.wait(ongoing.values(), return_when=asyncio.FIRST_COMPLETED)
                 ongoing = {target: task for target, task in ongoing.items() if not task.done()}
-            say(f"fault {place} of {len(plan)}, after {len(model.calls):,} calls: {fault.kind} for {fault.lasts_s:.1f} s")
+            say(f"{place}/{len(plan)}, after {len(model.calls):,} calls: {fault.kind} for {fault.lasts_s:.1f} s")
             ongoing[fault.target] = group.create_task(victims.suffer(fault))
 
 

@@ -48,7 +48,7 @@ class ModelServer:
         self.calls: list[Call] = []
         self.in_flight = self.peak = 0
         self._port = port
-        self._server: web.Server[Any] | None = None
+        self._server: web.Server | None = None
         self._listener: asyncio.Server | None = None
 
     async def __aenter__(self) -> Self:

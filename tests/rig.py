@@ -119,7 +119,7 @@ class Rig:
         deadline = time.monotonic() + timeout_s
         while (states := await self.states()) != expected and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        assert states == expected
+        assert states == expected, states
 
     async def ledger(self, columns, where="true"):
         return await self.rows(f"SELECT {columns} FROM enrich.task_state WHERE {where} ORDER BY task, id")

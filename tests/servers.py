@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import subprocess
 
 from enrich_console.local.services import scratch_services
 
@@ -24,16 +26,11 @@ def shared_servers():
 
 
 def _docker_has_images():
-    import docker
+    def works(*arguments):
+        return subprocess.run(["docker", *arguments], capture_output=True).returncode == 0
 
-    try:
-        with contextlib.closing(docker.from_env()) as client:
-            for image in (POSTGRES_IMAGE, RABBITMQ_IMAGE):
-                if not client.images.list(image):
-                    client.images.pull(image)
-    except (docker.errors.DockerException, OSError):
-        return False
-    return True
+    images = POSTGRES_IMAGE, RABBITMQ_IMAGE
+    return shutil.which("docker") and all(works("image", "inspect", image) or works("pull", image) for image in images)
 
 
 @contextlib.contextmanager
@@ -42,7 +39,7 @@ def _containers():
     from testcontainers.core.wait_strategies import ExecWaitStrategy, LogMessageWaitStrategy
 
     postgres = DockerContainer(POSTGRES_IMAGE, command="postgres -c max_connections=400", ports=[5432])
-    postgres.with_envs(POSTGRES_USER="enrich", POSTGRES_PASSWORD="test-only-password")
+    postgres.with_envs(POSTGRES_PASSWORD="test-only-password")
     postgres.waiting_for(ExecWaitStrategy(["pg_isready", "-h", "127.0.0.1"]))
     rabbitmq = DockerContainer(RABBITMQ_IMAGE, ports=[5672, 15672])
     rabbitmq.with_envs(RABBITMQ_DEFAULT_USER="enrich", RABBITMQ_DEFAULT_PASS="test-only-password")
@@ -53,7 +50,7 @@ def _containers():
             return f"{container.get_container_host_ip()}:{container.get_exposed_port(port)}"
 
         yield {
-            "DATABASE_URL": f"postgresql://enrich:test-only-password@{address(postgres, 5432)}/enrich",
+            "DATABASE_URL": f"postgresql://postgres:test-only-password@{address(postgres, 5432)}/postgres",
             "AMQP_URL": f"amqp://enrich:test-only-password@{address(rabbitmq, 5672)}/",
             "RABBITMQ_MANAGEMENT_URL": f"http://{address(rabbitmq, 15672)}",
         }

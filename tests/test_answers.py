@@ -1,6 +1,7 @@
 """Replies that are the row's fault."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 from aiohttp import web
@@ -72,7 +73,7 @@ async def test_p7_a_slow_reply_is_cut_at_the_deadline_before_any_retry(rig, mann
     assert await rig.ledger("attempts, cause") == [(3, "timeout")]
     await until(lambda: rig.model.in_flight == 0)
     calls = [call for call in rig.model.calls if not call.is_probe]
-    assert all(earlier.ended_at <= later.started_at for earlier, later in zip(calls, calls[1:], strict=False))
+    assert all(earlier.ended_at <= later.started_at for earlier, later in pairwise(calls))
     assert (calls[0].headers["x-litellm-timeout"], calls[0].headers["x-litellm-num-retries"]) == ("0.95", "0")
 
 

@@ -82,7 +82,8 @@ async def test_parallel_calls_of_one_job_each_take_a_permit(rig):
     rig.app("""
         @fleet.task("fan", source=docs)
         async def fan(job):
-            return await asyncio.gather(*(job.llm.chat(f"{job.key}/{n}") for n in range(10)), job.llm.embed(["a", "bcd"]))
+            chats = [job.llm.chat(f"{job.key}/{n}") for n in range(10)]
+            return await asyncio.gather(*chats, job.llm.embed(["a", "bcd"]))
     """)
     await rig.docs(3)
     rig.model.latency_s = 0.2

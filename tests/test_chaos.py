@@ -22,7 +22,9 @@ def test_the_audit_notices_harm_to_rows():
         Row("prose 5", "done", 0, "prose 5"),
     ]
     found = judge_rows(rows)
-    assert [found[name] for name in ("lost", "good_rows_dead_or_skipped", "wrong_results", "planted_not_dead")] == [1] * 4
+    assert [found[name] for name in ("lost", "good_rows_dead_or_skipped", "wrong_results", "planted_not_dead")] == [
+        1
+    ] * 4
 
 
 def test_the_audit_excuses_only_a_lost_runners_calls():

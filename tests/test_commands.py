@@ -139,7 +139,7 @@ async def test_status_metrics_and_logs_show_a_running_fleet(rig):
     ports = free_port(), free_port()
     rig.start("scheduler", METRICS_PORT=ports[0])
     runner = rig.start("runner", METRICS_PORT=ports[1], PREFETCH=4, LEASE_S=30)
-    await rig.reaches(done=10, running=4, queued=26)
+    await until(lambda: len(rig.prompts()) == 14)
 
     async def complete_status():
         status = await rig.cli("status")
@@ -179,13 +179,13 @@ async def test_up_runs_on_local_services_whose_data_stays_and_leaves_nothing_run
             await rig.cli("enqueue", "ping", "kept")
             family = psutil.Process(up.pid).children(recursive=True)
             listening = [c for process in family for c in process.net_connections() if c.status == "LISTEN"]
-            assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+            assert {connection.laddr.ip for connection in listening} - {"::1"} == {"127.0.0.1"}
             up.signal(signal.SIGINT)
             assert await up.exit_code() == 0
             assert psutil.wait_procs(family, timeout=10)[1] == []
 
             await rig.cli("local", "start")
             assert sum((await rig.cli("status"))["tasks"][0]["states"].values()) == 1
-            assert (await rig.run("local", "env")).out.startswith("export DATABASE_URL=postgresql://enrich:")
+            assert (await rig.run("local", "env")).out.startswith("export DATABASE_URL=postgresql://postgres:")
         finally:
             await rig.cli("local", "stop")

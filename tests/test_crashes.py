@@ -153,8 +153,10 @@ async def test_history_is_pruned_by_age_and_results_and_dead_rows_are_not(rig):
     await rig.docs(2)
     await rig.cli("up", "--until-idle")
     await rig.sql("""
-        UPDATE enrich.attempts SET failed_at = '2020-01-01' WHERE failed_at < (SELECT max(failed_at) FROM enrich.attempts);
-        UPDATE enrich.results SET enriched_at = '2020-01-01'; UPDATE enrich.task_state SET finished_at = '2020-01-01'""")
+        UPDATE enrich.attempts SET failed_at = '2020-01-01'
+        WHERE failed_at < (SELECT max(failed_at) FROM enrich.attempts);
+        UPDATE enrich.results SET enriched_at = '2020-01-01';
+        UPDATE enrich.task_state SET finished_at = '2020-01-01'""")
     rig.start("scheduler")
     await until(lambda: rig.value("SELECT count(*) = 1 FROM enrich.attempts"))
     assert await rig.ledger("state, error") == [("dead", "ZeroDivisionError: division by zero"), ("done", None)]

@@ -16,7 +16,7 @@ from enrich_console.local.services import scratch_folder, scratch_services
 
 async def test_b10_long_waits_never_trip_the_brokers_ack_timeout(tmp_path):
     """The timeout and the fleet's timers are both a fifth of their smallest and default values."""
-    with scratch_services("consumer_timeout = 12000\nchannel_tick_interval = 500\n") as (postgres, rabbitmq):
+    with scratch_services("{consumer_timeout, 12000}, {channel_tick_interval, 500}") as (postgres, rabbitmq):
         async with open_rig(postgres.urls() | rabbitmq.urls(), tmp_path) as rig:
             rig.app(THREE_TASKS)
             rig.set(SWEEP=0, PREFETCH=4)
@@ -79,7 +79,7 @@ auth_type = scram-sha-256\nauth_file = {users}\n"""
                 + """
 @fleet.task("hooked", source=docs)
 async def hooked(job):
-    job.on_commit(lambda connection: connection.execute("UPDATE docs SET views = views + 1 WHERE id = $1", job.row["id"]))
+    job.on_commit(lambda db: db.execute("UPDATE docs SET views = views + 1 WHERE id = $1", job.row["id"]))
 """
             )
             await rig.docs(100)

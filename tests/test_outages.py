@@ -7,10 +7,10 @@ import time
 from itertools import pairwise
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 from rig import until
 
-import pytest
 from loadtest.model_server import failure
 
 RECORDS = [json.loads(line) for line in (Path(__file__).parent / "data/llm-replies.jsonl").read_text().splitlines()]

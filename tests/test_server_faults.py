@@ -14,6 +14,11 @@ from loadtest.model_server import completion
 pytestmark = pytest.mark.xdist_group("breakable")
 
 
+async def kill_broker(rig):
+    await asyncio.sleep(2)  # a quorum queue that is killed in its first moments comes back without a leader
+    await asyncio.to_thread(rig.rabbitmq.crash)
+
+
 async def health(port):
     async with httpx.AsyncClient(trust_env=False) as client:
         return (await client.get(f"http://127.0.0.1:{port}/health")).status_code
@@ -27,7 +32,7 @@ async def test_b4_answers_survive_a_broker_restart_and_health_shows_the_deafness
     runner = rig.start("runner", METRICS_PORT=port)
     await until(lambda: rig.model.in_flight == 8)
     assert await health(port) == 200
-    await asyncio.to_thread(rig.rabbitmq.crash)
+    await kill_broker(rig)
     answer.set()
     await until(lambda: rig.value("SELECT count(*) >= 8 FROM enrich.results"))
     assert await health(port) == 503
@@ -65,7 +70,7 @@ async def test_b6_rows_survive_a_broker_that_is_down_purged_deleted_or_wiped(bre
     await rig.cli("enqueue", "facts", 1)
     await rig.cli("up", "--until-idle")
 
-    await asyncio.to_thread(rig.rabbitmq.crash)
+    await kill_broker(rig)
     report = await rig.cli("enqueue", "facts", "--all")
     assert (report["enqueued"], "not answering" in report["broker_problem"]) == (99, True)
     assert (await rig.cli("status"))["broker"]["state"] == "unreachable"
@@ -84,7 +89,7 @@ async def test_b6_rows_survive_a_broker_that_is_down_purged_deleted_or_wiped(bre
         await is_refilled()
 
     since = await rig.value("SELECT now()")
-    await asyncio.to_thread(rig.rabbitmq.crash)
+    await kill_broker(rig)
     shutil.rmtree(rig.rabbitmq.daemon.folder / "data")
     await asyncio.to_thread(rig.rabbitmq.start)
     await asyncio.to_thread(rig.rabbitmq.fresh_vhost, rig.env["AMQP_URL"].rpartition("/")[2])
@@ -137,7 +142,7 @@ async def test_b9_sigterm_with_the_broker_down_still_saves_open_calls(breakable)
     answer = rig.gate()
     runner = rig.start("runner", LEASE_S=30)
     await until(lambda: rig.model.in_flight == 8)
-    await asyncio.to_thread(rig.rabbitmq.crash)
+    await kill_broker(rig)
     runner.signal(signal.SIGTERM)
     await until(lambda: rig.value("SELECT count(*) = 8 FROM enrich.task_state WHERE state = 'running'"))
     answer.set()

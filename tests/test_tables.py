@@ -238,3 +238,11 @@ async def test_a_row_that_is_now_skipped_or_filtered_out_shows_no_stale_answer(r
     await rig.sql("UPDATE docs SET body = '' WHERE id = 1; UPDATE docs SET views = 1 WHERE id = 2")
     await until(lambda: rig.value("SELECT array_agg(result) = '{doc 3}' FROM enrich.facts"))
     assert await rig.value("SELECT count(*) FROM enrich.results") == 3
+
+
+async def test_a_table_named_like_one_of_ours_is_the_users(rig):
+    await rig.sql(f"""CREATE TABLE tasks (name text PRIMARY KEY, lane text); INSERT INTO tasks VALUES ('a', 'theirs');
+        ALTER DATABASE {rig.database_url.rpartition("/")[2]} SET search_path = enrich, public""")
+    rig.app('fleet.llm_task("t", source=Table("tasks", "name", ["lane"]), prompt="{lane}")')
+    await rig.cli("up", "--until-idle")
+    assert rig.prompts() == ["theirs"]

@@ -37,7 +37,9 @@ def chaos(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     logs = Path(tempfile.mkdtemp(prefix="enrich-chaos-logs-"))
     with scratch_services() as (postgres, rabbitmq):
-        audit = asyncio.run(run_chaos({"database": postgres, "broker": rabbitmq}, free_port(), logs, seed, rows, faults, announce))
+        audit = asyncio.run(
+            run_chaos({"database": postgres, "broker": rabbitmq}, free_port(), logs, seed, rows, faults, announce)
+        )
     report(audit, as_json, _show)
     if not audit.passed:
         raise EnrichError(f"The audit failed. The processes' logs are in {logs}.")

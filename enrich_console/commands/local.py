@@ -54,6 +54,7 @@ def psql(arguments: Annotated[list[str] | None, typer.Argument(metavar="[DATABAS
     url, program = urlsplit(_urls()["DATABASE_URL"]), install("servers") / "bin/psql"
     # In the environment, where other users' `ps` cannot see the password.
     login = {"PGHOST": url.hostname, "PGPORT": url.port, "PGUSER": url.username, "PGPASSWORD": url.password}
+    login["PGDATABASE"] = url.path[1:]
     os.execve(
         program, [str(program), *(arguments or [])], os.environ | {name: str(value) for name, value in login.items()}
     )

@@ -16,7 +16,7 @@ class Postgres:
 
     def url(self, database: str = "enrich") -> str:
         identity = self.daemon.identity("port")
-        return f"postgresql://enrich:{identity['password']}@127.0.0.1:{identity['port']}/{database}"
+        return f"postgresql://postgres:{identity['password']}@127.0.0.1:{identity['port']}/{database}"
 
     def urls(self) -> dict[str, str]:
         return {"DATABASE_URL": self.url()}
@@ -48,8 +48,11 @@ class Postgres:
         draft = self._data.with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         secret = self.daemon.write("password", password)
+        # The role is not named enrich: its new tables would then land in our schema, which "$user" would match.
         options = ["--auth=scram-sha-256", "--encoding=UTF8", "--locale-provider=builtin", "--builtin-locale=C.UTF-8"]
-        self.daemon.run([programs / "initdb", draft, "-U", "enrich", f"--pwfile={secret}", "--no-locale", *options], {})
+        self.daemon.run(
+            [programs / "initdb", draft, "-U", "postgres", f"--pwfile={secret}", "--no-locale", *options], {}
+        )
         self.daemon.run([programs / "postgres", "--single", "-D", draft, "postgres"], {}, "CREATE DATABASE enrich\n")
         secret.unlink()
         draft.rename(self._data)

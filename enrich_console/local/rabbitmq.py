@@ -15,11 +15,11 @@ _PORTS = ("amqp", "management", "prometheus", "distribution")
 
 class RabbitMQ:
     def __init__(
-        self, folder: Path, *, name: str = "enrich", joins: "RabbitMQ | None" = None, config: str = ""
+        self, folder: Path, *, name: str = "enrich", joins: "RabbitMQ | None" = None, tuning: str = ""
     ) -> None:
         self.daemon = Daemon(folder)
         self.node = f"{name}@localhost"
-        self._first, self._config = joins or self, config
+        self._first, self._tuning = joins or self, tuning
         # Our own port mapper: the one that Erlang would start listens on every address and never exits.
         self._mapper: Daemon = joins._mapper if joins else Daemon(folder.with_name(f"{folder.name}-epmd"))
 
@@ -50,6 +50,7 @@ class RabbitMQ:
         self.daemon.write("urls.json", json.dumps(self.urls()))
         self.daemon.write(".erlang.cookie", self._first._mapper.identity("port")["password"])
         self.daemon.write("enabled_plugins", "[rabbitmq_management,rabbitmq_prometheus].")
+        self.daemon.write("advanced.config", f"[{{rabbit, [{self._tuning}]}}].")
         self.daemon.write("rabbitmq.conf", self._configuration())
         amqp, management = self.port("amqp"), self.port("management")
         server = prefix / "lib/rabbitmq/sbin/rabbitmq-server"
@@ -71,7 +72,7 @@ class RabbitMQ:
             settings["cluster_formation.peer_discovery_backend"] = "classic_config"
             settings["cluster_formation.classic_config.nodes.1"] = self._first.node
             settings["cluster_formation.classic_config.nodes.2"] = self.node
-        return "".join(f"{name} = {value}\n" for name, value in settings.items()) + self._config
+        return "".join(f"{name} = {value}\n" for name, value in settings.items())
 
     def _environment(self) -> dict[str, str]:
         folder, loopback = self.daemon.folder, "-kernel inet_dist_use_interface {127,0,0,1}"

@@ -55,10 +55,10 @@ def scratch_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def scratch_services(rabbitmq_config: str = "") -> Iterator[tuple[Postgres, RabbitMQ]]:
+def scratch_services(rabbitmq_tuning: str = "") -> Iterator[tuple[Postgres, RabbitMQ]]:
     """Empty ones that nothing else knows of, deleted afterwards."""
     with scratch_folder() as folder, contextlib.ExitStack() as cleanup:
-        services = Postgres(folder / "postgres"), RabbitMQ(folder / "rabbitmq", config=rabbitmq_config)
+        services = Postgres(folder / "postgres"), RabbitMQ(folder / "rabbitmq", tuning=rabbitmq_tuning)
         for service in services:
             cleanup.callback(service.stop)
         start_together(services)

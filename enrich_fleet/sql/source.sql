@@ -2,12 +2,14 @@
 -- Our own names start with enrich_, so that the task's filter sees only the table's.
 
 -- name: find_table
--- The exact spelling wins; failing that, the name is read as SQL would read it.
+-- The exact spelling wins; failing that, the name is read as SQL would read it. A bare name never means one of ours,
+-- though a role named enrich has our schema first on its search path.
 SELECT c.oid, format('%I.%I', n.nspname, c.relname) AS name
 FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, unnest($1::text[]) WITH ORDINALITY AS tried(name, place)
 WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f')
-  AND (n.nspname || '.' || c.relname = tried.name OR (c.relname = tried.name AND pg_table_is_visible(c.oid)))
-ORDER BY tried.place LIMIT 1;
+  AND (n.nspname || '.' || c.relname = tried.name
+       OR (c.relname = tried.name AND n.nspname <> 'enrich' AND n.nspname = ANY (current_schemas(false))))
+ORDER BY tried.place, array_position(current_schemas(false), n.nspname) LIMIT 1;
 
 -- name: list_tables
 SELECT oid::regclass::text FROM pg_class
