@@ -166,6 +166,8 @@ class Dispatcher:
 
     async def _execute(self, line: Line, delivery: Delivery, execution: Execution) -> None:
         await execution.run_handler()
+        if execution.had_pool_alone:
+            self._suspects.free_the_pool()
         line.note_duration(execution.handler_s)
         self._free_worker(line)
         outcome = await execution.outcome()

@@ -80,7 +80,8 @@ async def _run_hooks(outcome: Outcome, connection: Any) -> None:
         async with asyncio.timeout(outcome.claim.task.timeout_s):
             for hook in outcome.hooks:
                 await hook(connection)
-    except (SystemExit, asyncio.CancelledError) as error:
+    except (OSError, SystemExit, asyncio.CancelledError) as error:
+        # The hook's own, and not to be taken for a lost connection or for the runner's end.
         task = asyncio.current_task()
         if task and task.cancelling():
             raise

@@ -45,7 +45,11 @@ class Suspects:
                     log.info("a crash suspect runs alone", task=claim.task.name, key=claim.key)
                     yield
                 finally:
-                    lease.wants_all = False
-                    lease.wake()
+                    self.free_the_pool()
         finally:
             self.count -= 1
+
+    def free_the_pool(self) -> None:
+        """As soon as the suspect's handler ends: its verdict may need a probe from a replica that has no permit."""
+        self._lease.wants_all = False
+        self._lease.wake()

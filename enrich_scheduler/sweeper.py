@@ -79,7 +79,8 @@ class Sweeper(Loop):
         offers = [Offer(key, digest, NORMAL) for key, digest in zip(page.keys or [], page.hashes or [], strict=True)]
         if await offer(database, self._task, "sweep", offers):
             self._offered()
-        estimate = await self._source.estimate_rows() if self._cursor is None else None
+        # Only during a backfill: otherwise the last pass's exact count is the better figure.
+        estimate = await self._source.estimate_rows() if len(offers) > page.rows / 2 else None
         self._cursor, self._too_long = page.last_key, self._too_long + page.too_long
         if self._eligible is not None:
             self._eligible += page.eligible

@@ -59,7 +59,7 @@ WITH finished AS (
     INSERT INTO enrich.attempts
         (task, target_key, charged, cause, error, raw_reply, replica, prompt_tokens, completion_tokens)
     SELECT task, target_key, charged, cause, error, raw_reply, replica, prompt_tokens, completion_tokens
-    FROM finished WHERE state <> 'skipped' AND cause <> 'held'
+    FROM finished WHERE state <> 'skipped' AND cause IS NOT NULL
 ), withdrawn AS (
     UPDATE enrich.results r SET withdrawn = true
     WHERE r.ctid = ANY (ARRAY(
