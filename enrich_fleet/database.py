@@ -151,7 +151,7 @@ async def isolating(items: Sequence[T], run: Callable[[Sequence[T]], Awaitable[S
     """One result per item. When a value spoils the batch, halve it until only that item gets the error."""
     try:
         return list(await run(items))
-    except (*BAD_VALUE, ValueError, OverflowError) as error:  # the last two: a value that Python cannot represent
+    except (*BAD_VALUE, ValueError, OverflowError, RecursionError) as error:  # or one that Python cannot hold
         if len(items) == 1:
             return [error]
     middle = len(items) // 2

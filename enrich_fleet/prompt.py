@@ -1,10 +1,9 @@
 """Prompt templates: `{column}` is filled in, and the row's own text is never interpreted."""
 
+import json
 from collections.abc import Mapping
 from string import Formatter
 from typing import Any
-
-import orjson
 
 from enrich_fleet.errors import EnrichError, RowError, Skip, no_such
 from enrich_fleet.table import Table
@@ -47,7 +46,7 @@ def _as_text(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, dict | list):
-        return orjson.dumps(value, default=str).decode() if value else ""
+        return json.dumps(value, default=str, ensure_ascii=False) if value else ""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return str(value)

@@ -1,12 +1,12 @@
 """Read a task's source table. Nothing here writes to it or keeps a lock on it."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import asyncpg
-import orjson
 
 from enrich_fleet import limits
 from enrich_fleet.database import BAD_VALUE, Database
@@ -90,7 +90,7 @@ class Source:
         for key, digest, size, *values in records:
             row = dict(zip(self._names, values, strict=True))
             for name in encoded:
-                row[name] = row[name] and orjson.loads(row[name])
+                row[name] = row[name] and json.loads(row[name])  # orjson would round long integers
             inputs[key] = Input(digest, size, row)
         return [inputs.get(key) for key in keys]
 

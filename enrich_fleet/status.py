@@ -157,9 +157,11 @@ async def _read_broker(
     except EnrichError as error:
         return BrokerStatus(state="unreachable", problem=one_line(error))
     figures = await broker_figures(settings)
-    for task in tasks if figures else ():
-        assert figures
-        task.unacked = sum(figures.unacked.get(queue, 0) for queue in topology.work_queues(task.name))
+    if figures:
+        # The API's figures lag, and with no runner left they are certainly out of date.
+        unacked = figures.unacked if any(replica.role == "runner" for replica in replicas) else {}
+        for task in tasks:
+            task.unacked = sum(unacked.get(queue, 0) for queue in topology.work_queues(task.name))
     if (figures and figures.alarm) or any(replica.blocked and replica.live for replica in replicas):
         return BrokerStatus(state="blocked", problem="RabbitMQ is blocked by a memory or disk alarm")
     return BrokerStatus()

@@ -44,14 +44,13 @@ def _literal(text: str) -> str:
 def _select(task: Task, source: Source | None) -> str:
     mine = f"r.task = {_literal(task.name)}"
     columns = {}
-    for place, name in enumerate(source.table.key if source else ()):
-        assert source
-        column = source.columns[name]
+    key = [source.columns[name] for name in source.table.key] if source else []
+    for place, column in enumerate(key):
         # A user's own type would become something that the view keeps them from dropping.
         cast = f"::{column.type}" if column.built_in else ""
-        text = key_part('(r.target_key COLLATE "default")', place, len(source.table.key))
+        text = key_part('(r.target_key COLLATE "default")', place, len(key))
         # The CASE keeps a reader's WHERE from casting other tasks' keys.
-        columns[name] = f"CASE WHEN {mine} THEN {text}{cast} END"
+        columns[column.name] = f"CASE WHEN {mine} THEN {text}{cast} END"
     columns.setdefault("target_key", "r.target_key")
     columns.setdefault("enriched_at", "r.enriched_at")
     for name, value in _result_columns(task).items():

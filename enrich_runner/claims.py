@@ -1,16 +1,16 @@
 """Claim delivered rows in the ledger and read their input."""
 
+import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from uuid import UUID
 
-import orjson
-
 from enrich_fleet import limits
 from enrich_fleet.database import Database, isolating
 from enrich_fleet.errors import EnrichError, RowError, Skip, Unavailable
+from enrich_fleet.logs import log
 from enrich_fleet.loops import Background, persist
 from enrich_fleet.source import Input, Source
 from enrich_fleet.task import Task
@@ -68,21 +68,35 @@ class Claimer(Batcher[str, Claim | None]):
     async def _claim(self, keys: list[str]) -> list[Claim | None]:
         fences = range(self._next_fence, self._next_fence + len(keys))
         self._next_fence = fences.stop
-        key_of = dict(zip(fences, keys, strict=True))
+        self._fences.update(fences)
+        claims: dict[int, Claim] = {}
+        try:
+            claims = await self._claim_and_read(dict(zip(fences, keys, strict=True)))
+        except Exception:
+            # Treated as duplicates. The checks for forgotten claims and for lost messages bring the rows back.
+            log.exception("cannot claim a batch", task=self._task.name)
+        self._fences.difference_update(fence for fence in fences if fence not in claims)
+        return [claims.get(fence) for fence in fences]
+
+    async def _claim_and_read(self, key_of: dict[int, str]) -> dict[int, Claim]:
         # Of two messages for one key in a batch, one is given the row.
         asked = sorted({key: fence for fence, key in key_of.items()}.items())
-        self._fences.update(fences)
         rows = await self._database.write(SQL["claim_jobs"], self._task.name, self._replica, *zip(*asked, strict=True))
         claims = {row[0]: Claim(self._task, key_of[row[0]], {}, *row) for row in rows}
-        self._fences.difference_update(fence for fence in fences if fence not in claims)
         for claim in claims.values():
-            claim.payload = claim.payload and orjson.loads(claim.payload)
+            try:
+                claim.payload = claim.payload and json.loads(claim.payload)
+            except (ValueError, RecursionError) as error:
+                claim.obstacle = RowError("bad_input", f"the payload cannot be read: {error}", final=True)
         # Only after the claim has committed: an edit from then on finds the row running, and has it looked at again.
         if self._source and claims:
             inputs = await self._read(self._source, [claim.key for claim in claims.values()])
             for claim, found in zip(claims.values(), inputs, strict=True):
+                crashes = claim.crashes
                 _attach(claim, found)
-        return [claims.get(fence) for fence in fences]
+                if claim.crashes < crashes:  # saved now, or new text that kills its runner would be forgiven for ever
+                    await self._database.write(SQL["start_afresh"], claim.id, claim.fence, claim.input_hash)
+        return claims
 
     async def _read(self, source: Source, keys: list[str]) -> Sequence[Input | Exception | None]:
         try:

@@ -105,7 +105,19 @@ class Dispatcher:
             await self._finish(delivery, Outcome(claim, "queued"))
         self._consumer.ack(delivery)
 
+    def interrupt_all(self) -> None:
+        for execution in self.executions:
+            execution.interrupt()
+
+    async def abandon(self) -> None:
+        self.stopping = True
+        self.interrupt_all()  # first, so that no handler's cancellation is taken for its row's fault
+        await self.jobs.cancel()
+
     def dispatch(self) -> None:
+        for yielding in (line for line in self.lines if line.yielding and self.has_free_worker()):
+            yielding.yielding = False
+            self._consumer.wake()
         while self.has_free_worker() and (line := choose(self.lines, self._running_by_lane)) is not None:
             delivery = line.pop()
             if delivery.claim is None and delivery.channel.is_closed:  # the broker has already taken it back
@@ -132,10 +144,6 @@ class Dispatcher:
 
     def _free_worker(self, line: Line) -> None:
         self._count_workers(line, -1)
-        for other in self.lines:
-            if other.yielding:
-                other.yielding = False
-                self._consumer.wake()
         self.dispatch()
 
     async def _run(self, line: Line, delivery: Delivery, claiming: asyncio.Future[Claim | None]) -> None:

@@ -25,7 +25,7 @@ class Execution:
     def __init__(self, settings: Settings, pool: Pool, claim: Claim) -> None:
         self.claim = claim
         self.calls_made = 0
-        self.calls_waiting = 0
+        self.calls_waiting = self._calls_open = 0
         self.handler_s = 0.0
         self.had_pool_alone = False
         self.held_on: Route | None = None
@@ -51,8 +51,6 @@ class Execution:
                 raise asyncio.CancelledError
             self._result = _encode(await self.claim.task.handler(self._job))
         except BaseException as error:
-            if task.cancelling() > self.interrupted:  # the runner itself is ending
-                raise
             self._error = error
         finally:
             self._running = None
@@ -74,10 +72,18 @@ class Execution:
         return not self._started_at or (self.calls_waiting > 0 and not self.calls_made)
 
     def enforce_timeout(self, now: float) -> None:
-        counted_until = self._waiting_since if self.calls_waiting else now
-        if self._running and counted_until - self._started_at - self._waited_s > self.claim.task.timeout_s:
+        # An open call is left to its own deadline, where a hung pool can be told from a slow row.
+        if self._running and not self._calls_open and self._is_overdue(now):
             self._timed_out |= not self.interrupted
             self.interrupt()
+
+    def _is_overdue(self, now: float) -> bool:
+        counted_until = self._waiting_since if self.calls_waiting else now
+        return counted_until - self._started_at - self._waited_s > self.claim.task.timeout_s
+
+    def _overdue_error(self) -> RowError:
+        task = self.claim.task
+        return RowError("job_timeout", f"the handler ran past the {task.timeout_s:g} s of lane {task.lane}")
 
     async def outcome(self) -> Outcome:
         outcome = await self._decide()
@@ -89,8 +95,7 @@ class Execution:
         if error is None:
             return Outcome(claim, "done", result=self._result, hooks=self._job.hooks)
         if self._timed_out:
-            late = f"the handler ran past the {claim.task.timeout_s:g} s of lane {claim.task.lane}"
-            return after_error(settings, claim, RowError("job_timeout", late))
+            return after_error(settings, claim, self._overdue_error())
         if self.interrupted:
             return Outcome(claim, "queued")
         # A handler may wrap a failed call in its own error, or even in Skip. It is still a failed call.
@@ -109,13 +114,19 @@ class Execution:
         caller = asyncio.current_task()
         if self._running is None or caller is None:
             raise EnrichError("job.llm works only until the handler returns: no transaction may wait for the model")
+        if self._is_overdue(time.monotonic()):
+            raise self._overdue_error()
         route = self._pool.route(self.claim.task, shape)
         if caller is not self._running:
             self._callers.add(caller)
         try:
             await self._wait_for_permit(route)
             self.calls_made += 1
-            return await self._pool.send(route, shape, content)
+            self._calls_open += 1
+            try:
+                return await self._pool.send(route, shape, content)
+            finally:
+                self._calls_open -= 1
         finally:
             self._callers.discard(caller)
 

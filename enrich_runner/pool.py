@@ -103,6 +103,7 @@ class Pool:
                 asyncio.get_running_loop().call_later(keep_permit_s, self._release, route)
             else:
                 self._release(route)
+        route.shape = shape
         route.succeeded(started_at)
         self._prober.model_answered_at[shape.model] = started_at
         metrics.called(task, "ok", time.monotonic() - started_at, reply)
@@ -115,7 +116,9 @@ class Pool:
     def _weigh(
         self, route: Route, shape: Shape, fault: CallFailed, started_at: float, revision: int
     ) -> asyncio.Future[Verdict]:
-        route.shape = shape
+        # Probes copy a request that has worked, if any has, so that one row's odd max_tokens cannot hold its task.
+        if not route.succeeded_at:
+            route.shape = shape
         # These speak of the request itself, so they need no second opinion if requests like it have worked.
         plainly_the_rows = (fault.sign is Sign.TOO_LONG and (shape.max_tokens is None or route.succeeded_at)) or (
             fault.sign is Sign.REJECTED and route.succeeded_at > started_at

@@ -53,20 +53,25 @@ class Recorder:
 
     async def _with_hooks(self, outcome: Outcome) -> bool:
         """In a transaction of its own, so that a failing hook takes only its own job with it."""
-        began = 0
+        tries, began = 0, False
 
         async def attempt() -> None:
             nonlocal began
+            began = False
             async with self._hook_turns, self._database.transaction(self._settings.lease_s) as connection:
-                began += 1
+                began = True
                 await _run_hooks(outcome, connection)
                 # Last, so that the ledger row is locked only for the commit.
                 if not await connection.fetch(SQL["finish_done"], *_columns([outcome])):
                     raise _Fenced
 
         def worth_repeating(error: BaseException) -> bool:
-            # Bounded once hooks have run: a hook that idles until the server hangs up looks just like an outage.
-            return isinstance(error, Unreachable | asyncpg.TransactionRollbackError) and began < _HOOK_TRIES
+            nonlocal tries
+            if not began or isinstance(error, asyncpg.DiskFullError | asyncpg.ReadOnlySQLTransactionError):
+                return True
+            # Bounded: a hook that idles until the server hangs up looks just like an outage.
+            tries += 1
+            return isinstance(error, Unreachable | asyncpg.TransactionRollbackError) and tries < _HOOK_TRIES
 
         try:
             await persist("commit a job with its hooks", attempt, worth_repeating)

@@ -110,7 +110,7 @@ class Runner:
                 Loop("checking claims", self._return_forgotten, settings.lease_s),
             ):
                 await parts.enter_async_context(loop)
-            parts.push_async_callback(self._dispatcher.jobs.cancel)
+            parts.push_async_callback(self._dispatcher.abandon)
             await stop.wait()
             await self._drain()
         log.info("runner stopped")
@@ -128,8 +128,7 @@ class Runner:
                     execution.interrupt()
             dispatcher.return_unwanted()
             await asyncio.sleep(0.02)
-        for execution in dispatcher.executions:
-            execution.interrupt()
+        dispatcher.interrupt_all()
         if not await dispatcher.jobs.wait(_LAST_WRITES_S):
             raise EnrichError(f"Stopped with {len(dispatcher.jobs)} jobs not recorded. They will run again.")
 
@@ -149,8 +148,7 @@ class Runner:
     async def _on_lost(self) -> None:
         """The fleet has given our permits and rows to others, so our open calls are beyond the cap."""
         log.warning("this replica was declared lost; it drops its running jobs and joins again")
-        for execution in self._dispatcher.executions:
-            execution.interrupt()
+        self._dispatcher.interrupt_all()
         await asyncio.sleep(self._settings.heartbeat_s / 10)  # for their sockets to close
 
     async def _watch_jobs(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from enrich_fleet import outbox, topology
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
+from enrich_fleet.errors import EnrichError
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Loop
 from enrich_fleet.queries import SQL as SHARED
@@ -42,10 +43,16 @@ class MessageRescuer(Loop):
         self._dead_letters: dict[str, tuple[int, int]] = {}
 
     async def _check(self) -> None:
+        problem = None
         for task in self._led():
-            for priority in (1, 2):
-                await self._check_queue(task, priority)
-            await self._check_dead_letters(task)
+            try:
+                for priority in (1, 2):
+                    await self._check_queue(task, priority)
+                await self._check_dead_letters(task)
+            except EnrichError as error:  # one task's broken queue must not leave the others unchecked
+                problem = error
+        if problem:
+            raise problem
 
     async def _check_queue(self, task: str, priority: int) -> None:
         queue, urgent = topology.queue_for(task, priority), priority == 1

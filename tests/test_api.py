@@ -178,3 +178,61 @@ async def test_the_view_is_typed_and_follows_the_model(rig):
     await rig.cli("migrate")
     assert await rig.rows("SELECT day, n::text FROM enrich.typed") == [(None, None)]
     assert await rig.value("SELECT has_table_privilege('public', 'enrich.typed', 'SELECT')")
+
+
+async def test_a_task_group_failure_is_the_rows_and_frees_its_worker(rig):
+    rig.app("""
+        @fleet.task("grouped", source=docs)
+        async def grouped(job):
+            async def part():
+                await asyncio.sleep(0.01)
+                return 1 / (job.row["id"] % 2)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(part())
+    """)
+    await rig.docs(6)
+    rig.fleet(PREFETCH=1)
+    await rig.reaches(done=3, dead=3)
+
+
+async def test_payloads_arrive_exactly_and_an_unreadable_one_fails_alone(rig):
+    rig.app('@fleet.task("ping")\nasync def ping(job): return job.payload')
+    await rig.cli("migrate")
+    deep = "[" * 3000 + "]" * 3000
+    await rig.sql(f"""SELECT enrich.enqueue('ping', 'long', payload => '{10**30 + 1}'),
+                             enrich.enqueue('ping', 'deep', payload => '{deep}')""")
+    await rig.cli("up", "--until-idle")
+    assert await rig.ledger("target_key, cause", "state = 'dead'") == [("deep", "bad_input")]
+    assert await rig.value("SELECT result FROM enrich.ping") == str(10**30 + 1)
+
+
+async def test_the_latest_payload_wins_over_one_that_came_during_the_run(rig):
+    rig.app('fleet.llm_task("ping", prompt="{n}")')
+    await rig.cli("enqueue", "ping", "k", "--payload", '{"n": 1}')
+    answer = rig.gate()
+    rig.start("runner")
+    await until(rig.prompts)
+    await rig.cli("enqueue", "ping", "k", "--payload", '{"n": 2}')
+    await rig.sql("""SELECT enrich.enqueue('ping', 'k', payload => '{"n": 3}')""")
+    answer.set()
+    await rig.reaches(done=1)
+    rig.start("scheduler")
+    await until(lambda: rig.value("SELECT result = '3' FROM enrich.ping"))
+    assert rig.prompts() == ["1", "3"]
+
+
+async def test_the_lane_timeout_charges_a_stuck_handler_but_leaves_an_open_call_to_finish(rig):
+    rig.app("""
+        import enrich_fleet.lanes
+        enrich_fleet.lanes.TIMEOUTS_S["enrichment"] = 1
+        @fleet.task("slow", source=docs)
+        async def slow(job):
+            return await (asyncio.sleep(3600) if job.key == "1" else job.llm.chat("hello"))
+    """)
+    await rig.docs(2)
+    answer = rig.gate()
+    rig.fleet()
+    await rig.reaches(dead=1, running=1)
+    answer.set()
+    await rig.reaches(dead=1, done=1)
+    assert await rig.ledger("cause, attempts") == [("job_timeout", 3), (None, 0)]

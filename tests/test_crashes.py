@@ -161,3 +161,17 @@ async def test_history_is_pruned_by_age_and_results_and_dead_rows_are_not(rig):
     await until(lambda: rig.value("SELECT count(*) = 1 FROM enrich.attempts"))
     assert await rig.ledger("state, error") == [("dead", "ZeroDivisionError: division by zero"), ("done", None)]
     assert await rig.value("SELECT count(*) FROM enrich.facts") == 1
+
+
+async def test_an_edit_that_makes_a_done_row_kill_its_runner_ends_dead(rig):
+    rig.app("""
+        @fleet.task("facts", source=docs)
+        async def facts(job):
+            if job.row["body"] == "poison":
+                os._exit(1)
+    """)
+    await rig.docs(1)
+    await rig.cli("up", "--until-idle")
+    await rig.sql("UPDATE docs SET body = 'poison'")
+    await rig.cli("up", "--until-idle", LEASE_S=2, MAX_ATTEMPTS=1)
+    assert await rig.ledger("state, cause") == [("dead", "crash")]

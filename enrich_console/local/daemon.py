@@ -65,9 +65,9 @@ class Daemon:
         path.unlink(missing_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(text)
-        for owned in (self.folder, path) if self._user else ():
-            assert self._user
-            os.lchown(owned, self._user.pw_uid, self._user.pw_gid)
+        if self._user:
+            for owned in (self.folder, path):
+                os.lchown(owned, self._user.pw_uid, self._user.pw_gid)
         return path
 
     def identity(self, *port_names: str) -> dict[str, Any]:

@@ -102,6 +102,8 @@ CREATE TABLE enrich.inbox (
     target_key text NOT NULL,
     priority smallint NOT NULL CHECK (priority BETWEEN 0 AND 3),
     payload jsonb,
+    -- From a runner, for a row that was enqueued while it ran. Its payload is the one in the ledger.
+    second_look boolean NOT NULL DEFAULT false,
     PRIMARY KEY (task, id)
 );
 

@@ -3,7 +3,13 @@
 SELECT enrich.enqueue_many($1, $2::text[], $3::integer, $4::text::jsonb);
 
 -- name: read_inbox
-SELECT id, target_key, priority, payload FROM enrich.inbox WHERE task = $1 ORDER BY id LIMIT $2;
+-- Second looks come first, because the last payload wins and theirs is older than any still in the inbox.
+SELECT id, target_key, priority,
+       CASE WHEN second_look THEN (SELECT payload FROM enrich.task_state s
+                                   WHERE s.task = $1 AND s.target_key = batch.target_key)
+            ELSE payload END AS payload
+FROM (SELECT * FROM enrich.inbox WHERE task = $1 ORDER BY id LIMIT $2) batch
+ORDER BY second_look DESC, id;
 
 -- name: offer_rows
 -- The one way into the ledger. $1 task, $2 trigger, then one element per row; a task without a source has no hashes.

@@ -24,7 +24,7 @@ WITH finished AS (
                 $8::bigint[], $9::bigint[])
         AS o(id, fence, input_hash, attempts, result, version, model, prompt_tokens, completion_tokens)
     WHERE s.id = o.id AND s.fence = o.fence
-    RETURNING s.task, s.target_key, s.again, s.priority, s.payload, o.*
+    RETURNING s.task, s.target_key, s.again, s.priority, o.*
 ), saved AS (
     INSERT INTO enrich.results (task, target_key, result, input_hash, version, model, prompt_tokens, completion_tokens)
     SELECT task, target_key, result::jsonb, input_hash, version, model, prompt_tokens, completion_tokens FROM finished
@@ -33,8 +33,8 @@ WITH finished AS (
         prompt_tokens = excluded.prompt_tokens, completion_tokens = excluded.completion_tokens,
         withdrawn = false, enriched_at = now()
 ), looked_at_again AS (
-    INSERT INTO enrich.inbox (task, target_key, priority, payload)
-    SELECT task, target_key, priority, payload FROM finished WHERE again
+    INSERT INTO enrich.inbox (task, target_key, priority, second_look)
+    SELECT task, target_key, priority, true FROM finished WHERE again
 )
 SELECT fence FROM finished;
 
@@ -54,7 +54,7 @@ WITH finished AS (
         crashed_server boolean, cause text, error text, raw_reply text, charged boolean, wait_s double precision,
         prompt_tokens bigint, completion_tokens bigint)
     WHERE s.id = o.id AND s.fence = o.fence
-    RETURNING s.task, s.target_key, s.again, s.priority, s.payload, s.replica, o.*
+    RETURNING s.task, s.target_key, s.again, s.priority, s.replica, o.*
 ), history AS (
     INSERT INTO enrich.attempts
         (task, target_key, charged, cause, error, raw_reply, replica, prompt_tokens, completion_tokens)
@@ -66,10 +66,15 @@ WITH finished AS (
         SELECT (SELECT ctid FROM enrich.results WHERE task = f.task AND target_key = f.target_key)
         FROM finished f WHERE f.state = 'skipped' AND f.cause <> 'gone'))
 ), looked_at_again AS (
-    INSERT INTO enrich.inbox (task, target_key, priority, payload)
-    SELECT task, target_key, priority, payload FROM finished WHERE again AND state IN ('skipped', 'dead')
+    INSERT INTO enrich.inbox (task, target_key, priority, second_look)
+    SELECT task, target_key, priority, true FROM finished WHERE again AND state IN ('skipped', 'dead')
 )
 SELECT fence FROM finished;
+
+-- name: start_afresh
+-- The row's input has changed, so its past failures no longer count.
+UPDATE enrich.task_state SET input_hash = $3, attempts = 0, pool_errors = 0, crashes = 0, crashed_server = false
+WHERE id = $1 AND fence = $2;
 
 -- name: mark_alone
 -- The job now runs alone, so if its replica dies, that is its doing and it becomes $3.

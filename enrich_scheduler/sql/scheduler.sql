@@ -57,8 +57,8 @@ WITH orphans AS (
     FROM orphans WHERE s.id = orphans.id
     RETURNING s.*, charged
 ), looked_at_again AS (
-    INSERT INTO enrich.inbox (task, target_key, priority, payload)
-    SELECT task, target_key, priority, payload FROM rescued WHERE again AND state = 'dead'
+    INSERT INTO enrich.inbox (task, target_key, priority, second_look)
+    SELECT task, target_key, priority, true FROM rescued WHERE again AND state = 'dead'
 )
 INSERT INTO enrich.attempts (task, target_key, charged, cause, error, replica)
 SELECT task, target_key, charged, cause, error, replica FROM rescued
