@@ -51,7 +51,7 @@ def demo() -> Demo:
         chosen = {name: value for name, value in _DEFAULTS.items() if name not in own.model_fields_set}
         chosen |= {"sweep": 1}
         overrides = {name: str(value) for name, value in chosen.items()}
-        overrides |= {"database_url": postgres.url(DATABASE), "amqp_url": rabbitmq.fresh_vhost(DATABASE)}
+        overrides |= {"database_url": postgres.url(DATABASE), "amqp_url": rabbitmq.vhost(DATABASE)}
         if not own.llm_url:
             overrides |= {"llm_url": cleanup.enter_context(model.local_model()), "llm_model": model.NAME}
         asyncio.run(_recreate_database(load_settings(database_url=postgres.url())))
@@ -82,7 +82,7 @@ async def _enrich(settings: Settings, env: dict[str, str]) -> Demo:
                 idle = False
                 while not idle:
                     await asyncio.sleep(0.2)
-                    idle = await is_idle(database, fleet, since)
+                    idle = await is_idle(settings, database, fleet, since)
                     for hold in await database.fetch(SQL["list_holds"]):
                         raise EnrichError(f'The model "{hold["model"]}" cannot be used: {hold["reason"]}')
                     counts = await database.fetch(SQL["count_states"])

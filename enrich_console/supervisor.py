@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import IO
 
 from enrich_fleet.database import Database
-from enrich_fleet.errors import Unreachable
+from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Background
@@ -82,8 +82,16 @@ async def require_fresh_pass(settings: Settings, database: Database, fleet: Flee
     return since
 
 
-async def is_idle(database: Database, fleet: Fleet, swept_since: datetime | None) -> bool:
+async def is_idle(settings: Settings, database: Database, fleet: Fleet, swept_since: datetime | None) -> bool:
+    """Raises once all that is left is work that only an operator can free."""
     try:
-        return not await database.value(SQL["has_open_work"], list(fleet.tasks), swept_since)
+        found = await database.fetch(SQL["find_stuck_tasks"], list(fleet.tasks), swept_since, settings.probe_s)
+        stuck = {row["name"]: row["reason"] for row in found}
+        if await database.value(SQL["has_open_work"], [task for task in fleet.tasks if task not in stuck], swept_since):
+            return False
+        for task, reason in stuck.items():
+            if await database.value(SQL["has_open_work"], [task], swept_since):
+                raise EnrichError(f'Task "{task}" cannot finish: {reason}')
     except Unreachable:
         return False
+    return True

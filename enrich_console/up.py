@@ -56,7 +56,7 @@ async def _up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool)
         swept_since = await require_fresh_pass(settings, database, fleet) if until_idle else None
         stop = stop_on_signals()
         async with fleet_processes(settings, replicas, child_environment(str(settings.enrich_app))):
-            while not stop.is_set() and not (until_idle and await is_idle(database, fleet, swept_since)):
+            while not stop.is_set() and not (until_idle and await is_idle(settings, database, fleet, swept_since)):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), 0.2 if until_idle else None)
             if stop.is_set():

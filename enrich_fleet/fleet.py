@@ -1,10 +1,12 @@
 """The object that an app declares its tasks on."""
 
+import contextlib
 import hashlib
 import inspect
+import sys
 import typing
 from collections.abc import Callable
-from types import UnionType
+from types import SimpleNamespace, UnionType
 from typing import Any, TypeVar
 
 import orjson
@@ -33,11 +35,11 @@ class Fleet:
 
         A pydantic model as its return annotation gives the task's view typed columns.
         """
-        check_name(name)
+        _check_declaration(name, source)
 
         def declare(handler: H) -> H:
-            if not _is_async(handler):
-                raise EnrichError(f'The handler of "{name}" must be an `async def`.')
+            if not _takes_a_job(handler):
+                raise EnrichError(f'The handler of "{name}" must be an `async def` that takes one argument, the job.')
             label = None if version is None else str(version)
             self._add(Task(name, handler, lane, _timeout(lane), source, label, _returned_model(handler)))
             return handler
@@ -62,9 +64,12 @@ class Fleet:
 
         Without a source, the prompt takes `{key}` and the fields of the job's payload.
         """
-        check_name(name)
+        _check_declaration(name, source)
         if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
             raise EnrichError(f'output= of "{name}" must be a pydantic model class.')
+        for option, value in (("max_tokens", max_tokens), ("max_input_chars", max_input_chars)):
+            if value is not None and not (isinstance(value, int) and value > 0):
+                raise EnrichError(f'{option}= of "{name}" must be a whole number above 0.')
         template = Prompt(name, prompt, source, max_input_chars)
 
         async def ask(job: Job) -> Any:
@@ -86,18 +91,28 @@ class Fleet:
         With an asyncpg `connection`, the request commits or rolls back with that connection's transaction.
         """
         source = self.tasks[task].source if task in self.tasks else None
-        await inbox.append(task, keys, len(source.key) if source else 1, connection, priority, payload)
+        await inbox.append(task, keys, len(source.key) if source else None, connection, priority, payload)
 
     def _add(self, task: Task) -> None:
-        if task.source is not None and not isinstance(task.source, Table):
-            raise EnrichError(f'source= of "{task.name}" must be a Table.')
+        if task.output:
+            json_schema(task.output)  # raises now for a model that has none
         for other in self.tasks:
             if view_name(other) == view_name(task.name):
                 raise EnrichError(f'The view name of task "{task.name}" is taken by task "{other}". Rename one.')
         self.tasks[task.name] = task
 
 
-def _is_async(handler: object) -> bool:
+def _check_declaration(name: str, source: object) -> None:
+    check_name(name)
+    if source is not None and not isinstance(source, Table):
+        raise EnrichError(f'source= of "{name}" must be a Table.')
+
+
+def _takes_a_job(handler: Handler) -> bool:
+    try:
+        inspect.signature(handler).bind(None)
+    except TypeError:
+        return False
     return inspect.iscoroutinefunction(handler) or inspect.iscoroutinefunction(type(handler).__call__)
 
 
@@ -108,10 +123,12 @@ def _timeout(lane: str) -> float:
 
 
 def _returned_model(handler: Handler) -> type[BaseModel] | None:
-    try:
-        returned = typing.get_type_hints(handler).get("return")
-    except NameError:  # a name that is imported only for type checkers
-        return None
+    # Only this annotation is resolved: the parameter's may name something that is imported only for type checkers.
+    returned = inspect.signature(handler).return_annotation
+    if isinstance(returned, str):
+        with contextlib.suppress(NameError):
+            holder = SimpleNamespace(__annotations__={"return": returned})
+            returned = typing.get_type_hints(holder, vars(sys.modules[handler.__module__]))["return"]
     choices = typing.get_args(returned) if typing.get_origin(returned) in (UnionType, typing.Union) else (returned,)
     match [choice for choice in choices if choice is not type(None)]:
         case [type() as only] if issubclass(only, BaseModel):

@@ -31,7 +31,7 @@ def payload_json(payload: Any) -> str | None:
         raise EnrichError(f"The payload cannot be stored as JSON: {error}.") from error
 
 
-async def append(task: str, keys: Any, width: int, connection: Any, priority: int | None, payload: Any) -> None:
+async def append(task: str, keys: Any, width: int | None, connection: Any, priority: int | None, payload: Any) -> None:
     texts = key_texts(keys, width)
     arguments = task, texts, choose_priority(priority, len(texts)), payload_json(payload)
     try:

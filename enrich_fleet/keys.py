@@ -8,6 +8,8 @@ from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.text import storable
 
+_Bytes = bytes | bytearray | memoryview
+
 
 def key_text(key: Any) -> str:
     """Text that Postgres reads back as this key. The source's own spelling replaces it on the way to the ledger."""
@@ -22,14 +24,17 @@ def key_text(key: Any) -> str:
     return text
 
 
-def key_texts(keys: Any, width: int) -> list[str]:
-    """One key or many, for a source whose key has `width` columns."""
-    if isinstance(keys, str | bytes) or not isinstance(keys, Iterable):
+def key_texts(keys: Any, width: int | None) -> list[str]:
+    """One key or many, for a source whose key has `width` columns, if that is known."""
+    if isinstance(keys, str | _Bytes) or not isinstance(keys, Iterable):
         return [key_text(keys)]
     many = list(keys)
     # ("acme", 7) is one composite key, while ['["acme","7"]', '["acme","8"]'] is two.
-    if width > 1 and len(many) == width and not any(_is_composite(key) for key in many):
+    if width and width > 1 and len(many) == width and not any(_is_composite(key) for key in many):
         return [key_text(many)]
+    for key in many:
+        if width and isinstance(key, tuple | list) and (len(key) != width or width == 1):
+            raise EnrichError(f"The key {key!r:.80} does not fit: the source's key has {width} column(s).")
     return [key_text(key) for key in many]
 
 
@@ -38,6 +43,6 @@ def _is_composite(key: Any) -> bool:
 
 
 def _part(value: Any) -> str:
-    if value is None or isinstance(value, dict) or hasattr(value, "keys"):
+    if value is None or hasattr(value, "keys"):
         raise EnrichError(f"{value!r:.80} cannot be a key. Pass the key column's value.")
-    return "\\x" + value.hex() if isinstance(value, bytes) else str(value)
+    return "\\x" + value.hex() if isinstance(value, _Bytes) else str(value)

@@ -26,8 +26,6 @@ class Prompt:
                     raise no_such("column", name, source.columns + source.key, f'the source of "{task}"')
         # A key is never blank, so it must not save an otherwise empty row from being skipped.
         self._inputs = [name for name in self._fields if not source or name in source.columns] or self._fields
-        if max_input_chars is not None and max_input_chars < 1:
-            raise EnrichError(f'max_input_chars of "{task}" must be at least 1.')
         self._max_input_chars = max_input_chars
 
     def render(self, values: Mapping[str, Any]) -> str:

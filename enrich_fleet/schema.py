@@ -72,6 +72,12 @@ async def _apply_migrations(connection: Any) -> list[int]:
 
 
 async def _register(connection: Any, task: Task, source: Source | None) -> None:
+    if task.source and (old := await connection.fetchval(SQL["find_other_key"], task.name, task.source.key)):
+        raise EnrichError(
+            f'The rows of "{task.name}" were recorded under the key {old}, and would be taken for other rows. '
+            "Give the task a new name. If the column was only renamed, run: "
+            f"UPDATE enrich.tasks SET source = NULL WHERE name = '{task.name}'"
+        )
     view_sql = await ensure_view(connection, task, source)
     table = orjson.dumps(asdict(task.source)).decode() if task.source else None
     await connection.execute(SQL["register_task"], task.name, task.lane, task.version, table, view_sql)

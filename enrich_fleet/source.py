@@ -16,6 +16,11 @@ from enrich_fleet.table import Table
 from enrich_fleet.text import one_line
 
 _WHOLE_TABLE_TIMEOUT_S = 3600
+# Other types are read as Postgres writes them: the driver's objects print as Python, and turn months into days.
+_HAS_PYTHON_TYPE = re.compile(
+    r"jsonb?|(boolean|smallint|integer|bigint|real|double precision|numeric|text|character varying|bpchar|uuid|bytea"
+    r"|date|time(stamp)? with(out)? time zone)(\[\])?"
+)
 
 
 class Column(NamedTuple):
@@ -75,7 +80,7 @@ class Source:
             nullable = not all(self.columns[column].required for column in self.table.key)
             if nullable and await self._fetch("source_null_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
                 raise EnrichError(f'The key ({key}) of "{name}" is NULL in some rows. Fill it in or add a where=.')
-        except BAD_VALUE as error:
+        except (*BAD_VALUE, asyncpg.InterfaceError) as error:
             raise self._unreadable(error) from error
 
     async def look_up(self, keys: Sequence[str]) -> list[Found]:
@@ -141,6 +146,8 @@ class Source:
 
         def typed(text: str) -> list[str]:
             types = [self.columns[name].type for name in self.table.key]
+            if len(key) > 1:  # an array of another length is no row's key
+                text = f"(CASE jsonb_array_length({text}::text::jsonb) WHEN {len(key)} THEN {text} END)"
             return [f"{key_part(text, place, len(key))}::{type_}" for place, type_ in enumerate(types)]
 
         def as_text(values: list[str]) -> str:
@@ -161,6 +168,7 @@ class Source:
             "input": f"textsend(ROW({', '.join(f'{table}.{quote(c)}' for c in sorted(self.table.columns))})::text)",
             "values": ", ".join(
                 f"CASE WHEN length(enrich_input) <= {limits.ROW_BYTES} THEN {table}.{quote(name)} END"
+                + ("" if _HAS_PYTHON_TYPE.fullmatch(self.columns[name].type) else "::text")
                 for name in self._names
             ),
         }

@@ -22,6 +22,8 @@ class Table:
     def __init__(
         self, name: str, key: str | Sequence[str], columns: str | Sequence[str], where: str | None = None
     ) -> None:
+        if not isinstance(name, str):
+            raise EnrichError(f"A Table's name is text, not {name!r}.")
         for field, names in (("key", key), ("columns", columns)):
             if not names:
                 raise EnrichError(f'Table "{name}" needs at least one column in {field}=.')

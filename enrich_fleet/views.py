@@ -49,16 +49,17 @@ def _select(task: Task, source: Source | None) -> str:
         # A user's own type would become something that the view keeps them from dropping.
         cast = f"::{column.type}" if column.built_in else ""
         text = key_part('(r.target_key COLLATE "default")', place, len(key))
-        # The CASE keeps a reader's WHERE from casting other tasks' keys.
-        columns[column.name] = f"CASE WHEN {mine} THEN {text}{cast} END"
+        # The CASE keeps a reader's WHERE from casting other tasks' keys, or those of rows that are gone.
+        columns[column.name] = f"CASE WHEN {mine} AND gone.id IS NULL THEN {text}{cast} END"
     columns.setdefault("target_key", "r.target_key")
     columns.setdefault("enriched_at", "r.enriched_at")
     for name, value in _result_columns(task).items():
         columns[f"result_{name}" if name in columns else name] = value
     listed = ", ".join(f"{value} AS {quote(name)}" for name, value in columns.items())
     return (
-        f"SELECT {listed} FROM enrich.results r WHERE {mine} AND NOT r.withdrawn AND NOT EXISTS "
-        "(SELECT FROM enrich.task_state s WHERE s.gone AND s.task = r.task AND s.target_key = r.target_key)"
+        f"SELECT {listed} FROM enrich.results r "
+        "LEFT JOIN enrich.task_state gone ON gone.gone AND gone.task = r.task AND gone.target_key = r.target_key "
+        f"WHERE {mine} AND NOT r.withdrawn AND gone.id IS NULL"
     )
 
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import BaseModel
+
 from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError, RowError
 from enrich_fleet.job import Job
@@ -49,7 +51,7 @@ class Execution:
                 raise self.claim.obstacle
             if self.interrupted:
                 raise asyncio.CancelledError
-            self._result = _encode(await self.claim.task.handler(self._job))
+            self._result = _encode(await self.claim.task.handler(self._job), self.claim.task.output)
         except BaseException as error:
             self._error = error
         finally:
@@ -142,11 +144,13 @@ class Execution:
                 self._waited_s += time.monotonic() - self._waiting_since
 
 
-def _encode(result: Any) -> str | None:
+def _encode(result: Any, output: type[BaseModel] | None) -> str | None:
     try:
+        if output and result is not None and not isinstance(result, output):
+            result = output.model_validate(result)  # or the view's typed columns would quietly be NULL
         return None if result is None else to_json(result, limits.RESULT_BYTES)
     except (ValueError, RecursionError) as error:
-        raise RowError("bad_result", f"the result cannot be stored as JSON: {error}") from error
+        raise RowError("bad_result", f"the result cannot be stored: {error}") from error
 
 
 def _chain(error: BaseException, depth: int = 20) -> Iterator[BaseException]:

@@ -33,6 +33,8 @@ def test_the_public_names():
         ({"prompt": 'Answer {"a": 1} for {body}'}, "{{ or }} for a brace"),
         ({"lane": "extractoin"}, 'the closest is "extraction"'),
         ({"output": dict}, "pydantic model"),
+        ({"source": "docs"}, "must be a Table"),
+        ({"max_input_chars": 1e3}, "whole number above 0"),
     ],
 )
 def test_a_wrong_declaration_is_refused_with_its_fix(options, message):
@@ -236,3 +238,15 @@ async def test_the_lane_timeout_charges_a_stuck_handler_but_leaves_an_open_call_
     answer.set()
     await rig.reaches(dead=1, done=1)
     assert await rig.ledger("cause, attempts") == [("job_timeout", 3), (None, 0)]
+
+
+async def test_a_return_annotation_types_the_view_and_checks_the_value(rig):
+    rig.app("""
+        @fleet.task("checked", source=docs)
+        async def checked(job: "OnlyForTypeCheckers") -> "Facts | None":
+            return {"summary": "fine"} if job.key == "1" else {"sumary": "typo"}
+    """)
+    await rig.docs(2)
+    await rig.cli("up", "--until-idle")
+    assert await rig.rows("SELECT id, summary FROM enrich.checked") == [(1, "fine")]
+    assert await rig.ledger("cause", "state = 'dead'") == [("bad_result",)]

@@ -16,6 +16,7 @@ from enrich_console.local.programs import install
 from enrich_console.local.services import scratch_folder
 from enrich_fleet import EnrichError
 from enrich_fleet.settings import load_settings
+from loadtest.model_server import failure
 
 FLAKY = """
 @fleet.task("facts", source=docs)
@@ -189,3 +190,20 @@ async def test_up_runs_on_local_services_whose_data_stays_and_leaves_nothing_run
             assert (await rig.run("local", "env")).out.startswith("export DATABASE_URL=postgresql://postgres:")
         finally:
             await rig.cli("local", "stop")
+
+
+@pytest.mark.parametrize("obstacle", ["it is paused", "it is on hold: HTTP 401", "invalid input syntax"])
+async def test_until_idle_names_what_only_an_operator_can_free(rig, obstacle):
+    await rig.docs(2)
+    if "paused" in obstacle:
+        await rig.cli("migrate")
+        await rig.cli("pause", "facts")
+    elif "syntax" in obstacle:
+        rig.app('fleet.llm_task("facts", source=Table("docs", "id", "body", "body::int > 0"), prompt="{body}")')
+
+    async def refuse(call):
+        return failure(401)
+
+    rig.model.script = refuse
+    ran = await rig.run("up", "--until-idle")
+    assert (ran.code, obstacle in ran.err.splitlines()[-1]) == (1, True), ran.err

@@ -92,7 +92,7 @@ async def test_b6_rows_survive_a_broker_that_is_down_purged_deleted_or_wiped(bre
     await kill_broker(rig)
     shutil.rmtree(rig.rabbitmq.daemon.folder / "data")
     await asyncio.to_thread(rig.rabbitmq.start)
-    await asyncio.to_thread(rig.rabbitmq.fresh_vhost, rig.env["AMQP_URL"].rpartition("/")[2])
+    await asyncio.to_thread(rig.rabbitmq.vhost, rig.env["AMQP_URL"].rpartition("/")[2])
     await is_refilled()
     await rig.depth_reaches("enrich.facts.dlq", 1)
 

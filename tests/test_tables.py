@@ -246,3 +246,25 @@ async def test_a_table_named_like_one_of_ours_is_the_users(rig):
     rig.app('fleet.llm_task("t", source=Table("tasks", "name", ["lane"]), prompt="{lane}")')
     await rig.cli("up", "--until-idle")
     assert rig.prompts() == ["theirs"]
+
+
+async def test_a_changed_key_is_refused_because_results_would_match_other_rows(rig):
+    await rig.docs(2)
+    await rig.cli("enqueue", "facts", "--all")
+    rig.app('fleet.llm_task("facts", source=Table("docs", "body", ["body"]), prompt="{body}")')
+    assert 'recorded under the key ["id"]' in (await rig.run("migrate")).err
+
+
+async def test_an_inheriting_table_can_repeat_the_key(rig):
+    await rig.docs(1)
+    await rig.sql("CREATE TABLE more () INHERITS (docs); INSERT INTO more VALUES (1, 'again')")
+    assert "is not unique" in (await rig.run("migrate")).err
+
+
+async def test_a_view_with_unusual_types_reaches_the_model_as_postgres_writes_them(rig):
+    await rig.sql("""CREATE VIEW odd AS
+        SELECT 'k' AS a, 1 AS b, int4range(1, 5) AS r, interval '1 year 2 months' AS i, ARRAY['x', 'é'] AS tags""")
+    rig.app('fleet.llm_task("t", source=Table("odd", ["a", "b"], ["r", "i", "tags"]), prompt="{r} {i} {tags}")')
+    await rig.cli("up", "--until-idle")
+    assert rig.prompts() == ['[1,5) 1 year 2 mons ["x", "é"]']
+    assert "No eligible row" in (await rig.run("enqueue", "t", '["k","1","extra"]')).err

@@ -96,12 +96,10 @@ class RabbitMQ:
         """Run rabbitmqctl on this node."""
         return self.daemon.run([install("servers") / "lib/rabbitmq/sbin/rabbitmqctl", *arguments], self._environment())
 
-    def fresh_vhost(self, name: str) -> str:
-        """Make an empty virtual host, replacing any of that name, and return its URL."""
+    def vhost(self, name: str) -> str:
+        """Make a virtual host unless it exists, and return its URL."""
         url, auth = f"{self.urls()['RABBITMQ_MANAGEMENT_URL']}/api/vhosts/{name}", ("enrich", self._password())
-        with httpx.Client(auth=auth, timeout=60, trust_env=False) as api:
-            api.delete(url)
-            api.put(url).raise_for_status()
+        httpx.put(url, auth=auth, timeout=60, trust_env=False).raise_for_status()
         return self.url(name)
 
     def stop(self) -> None:

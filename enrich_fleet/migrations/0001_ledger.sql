@@ -202,7 +202,7 @@ REVOKE ALL ON FUNCTION enrich.enqueue_many FROM PUBLIC;
 CREATE FUNCTION enrich.enqueue(task text, key text, priority integer DEFAULT NULL, payload jsonb DEFAULT NULL)
 RETURNS void LANGUAGE sql AS 'SELECT enrich.enqueue_many(task, ARRAY[key], priority, payload)';
 
--- So that a trigger can pass NEW.id whatever its type.
+-- So that a trigger can pass NEW.id without a cast. An array stands for a composite key.
 CREATE FUNCTION enrich.enqueue(task text, key anyelement, priority integer DEFAULT NULL, payload jsonb DEFAULT NULL)
 RETURNS void LANGUAGE sql SET DateStyle = 'ISO' AS $$
     SELECT enrich.enqueue_many(task, ARRAY[
@@ -226,7 +226,8 @@ BEGIN
 END $$;
 
 -- For typed views: a result stored under an older output model must not break the whole view.
-CREATE FUNCTION enrich.cast_or_null(value text, INOUT typed anyelement) LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION enrich.cast_or_null(value text, INOUT typed anyelement)
+LANGUAGE plpgsql STABLE SET TimeZone = 'UTC' AS $$
 BEGIN
     typed := value;
 EXCEPTION WHEN data_exception THEN

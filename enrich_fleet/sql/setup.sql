@@ -31,6 +31,11 @@ SELECT format('GRANT %s ON enrich.%I TO %s', acl.privilege_type, c.relname,
 FROM pg_class c, aclexplode(c.relacl) acl
 WHERE c.relnamespace = 'enrich'::regnamespace AND c.relname = $1::text;
 
+-- name: find_other_key
+-- The key that task $1's rows were recorded under, if it is not $2.
+SELECT source ->> 'key' FROM enrich.tasks
+WHERE name = $1 AND source -> 'key' <> to_jsonb($2::text[]) AND EXISTS (SELECT FROM enrich.task_state WHERE task = $1);
+
 -- name: register_task
 -- A changed source starts its sweep afresh.
 INSERT INTO enrich.tasks AS t (name, lane, version, source, view_sql) VALUES ($1, $2, $3, $4, $5)

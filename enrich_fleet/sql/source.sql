@@ -30,7 +30,9 @@ SELECT EXISTS (
     SELECT FROM pg_index i
     WHERE i.indrelid = $1 AND i.indisunique AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL
       AND ARRAY(SELECT attname::text FROM pg_attribute
-                WHERE attrelid = $1 AND attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])) <@ $2::text[]);
+                WHERE attrelid = $1 AND attnum = ANY ((i.indkey::int2[])[0:i.indnkeyatts - 1])) <@ $2::text[])
+-- An index does not cover the rows of tables that inherit from this one.
+AND NOT EXISTS (SELECT FROM pg_class WHERE oid = $1 AND relkind = 'r' AND relhassubclass);
 
 -- name: source_repeated_key
 SELECT {target_key} FROM {table} WHERE {eligible} GROUP BY {key} HAVING count(*) > 1 LIMIT 1;

@@ -34,4 +34,15 @@ SELECT EXISTS (SELECT FROM enrich.inbox WHERE task = ANY ($1::text[]))
                AND coalesce(swept_at, '-infinity') < $2::timestamptz);
 
 -- name: restart_sweeps
-UPDATE enrich.tasks SET sweep_cursor = NULL WHERE name = ANY ($1::text[]) RETURNING now();
+UPDATE enrich.tasks SET sweep_cursor = NULL, sweep_problem = NULL WHERE name = ANY ($1::text[]) RETURNING now();
+
+-- name: find_stuck_tasks
+-- Those of the tasks $1 that cannot finish without an operator. $2 is when their sweeps were restarted.
+SELECT name, 'it is paused' AS reason FROM enrich.tasks WHERE name = ANY ($1::text[]) AND paused
+UNION ALL
+SELECT name, sweep_problem FROM enrich.tasks
+WHERE name = ANY ($1) AND sweep_problem IS NOT NULL AND coalesce(swept_at, '-infinity') < $2::timestamptz
+UNION ALL
+-- Only once a second probe has failed: a hold left by an earlier run may be about to lift.
+SELECT task, 'it is on hold: ' || reason FROM enrich.holds
+WHERE task = ANY ($1) AND kind = 'configuration' AND probe_at > now() AND since < now() - make_interval(secs => $3);
