@@ -12,7 +12,7 @@ from typing import Any
 
 from enrich_fleet.grants import Demand, divide
 from enrich_fleet.loops import Loop
-from enrich_fleet.membership import FleetView, Membership, Peer, PoolState
+from enrich_fleet.membership import FleetView, Hold, Membership, Peer, PoolState, Scope
 from enrich_fleet.permits import Permits
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
@@ -47,11 +47,17 @@ class Lease(Loop):
         self._told = self._announced = Demand(str(member.id), 0)
         self._others_short = False
         self._reported_at = 0.0
+        self._fresh_holds: dict[Scope, Hold] = {}
         self._spare_check: asyncio.TimerHandle | None = None
 
     def peers(self) -> list[Peer]:
         """The other runners that are still sending heartbeats."""
         return [peer for peer in self.view.others if peer.role == "runner" and peer.silent_s < peer.lease_s / 3]
+
+    def note_hold(self, scope: Scope, hold: Hold) -> None:
+        """A hold that we have just written, and that a heartbeat already under way would not show."""
+        self.view.holds[scope] = self._fresh_holds[scope] = hold
+        self.wake()
 
     def has_all(self) -> bool:
         return self._told.alone and self.held >= self.cap and not any(peer.permits for peer in self.view.others)
@@ -63,6 +69,7 @@ class Lease(Loop):
         report = None
         if sent_at - self._reported_at > self._settings.heartbeat_s / 2:
             report, self._reported_at = self._report(), sent_at
+        self._fresh_holds = {}
         keep = max(permits.limit, permits.in_flight)
         view = await self._member.beat(keep, demand, report)
         if view is None:
@@ -72,6 +79,7 @@ class Lease(Loop):
             await self._member.join()
             return 0
 
+        view.holds |= self._fresh_holds
         freed, self.view, self.held = view.permits < self.held, view, view.permits
         self._on_view(view)  # first, so that a new hold is known before a waiting call is let through
         self._divide(view, mine)

@@ -77,8 +77,7 @@ class Prober:
         reason = excerpt(str(fault), limits.ERROR_CHARS)
         wait_s = max(self._settings.probe_s, fault.retry_after or 0)
         await self._database.write(SQL["hold"], *scope, kind, reason, wait_s, self._replica)
-        self._lease.view.holds[scope] = Hold(kind, reason, wait_s)
-        self._lease.wake()
+        self._lease.note_hold(scope, Hold(kind, reason, wait_s))
 
     async def retest(self, scope: Scope, route: Route) -> None:
         """Probe a hold, if it is our turn, and lift it if the pool answers."""

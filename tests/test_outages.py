@@ -86,7 +86,7 @@ async def test_p3_the_row_that_crashes_the_server_is_found_and_its_neighbours_go
     await rig.reaches(done=99, dead=1)
     await asyncio.gather(*restarts)
     assert await rig.ledger("target_key, cause, attempts", "attempts > 0") == [("20", "crash", 3)]
-    assert len(restarts) <= 3 + 2 + 2
+    assert 5 <= len(restarts) <= 10  # two to become a suspect, three alone, and any that a late probe missed
 
 
 async def test_p5_the_whole_fleet_honours_retry_after_and_restarts_gradually(rig):

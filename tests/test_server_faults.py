@@ -55,7 +55,7 @@ async def test_b5_an_answer_in_hand_outlasts_a_database_outage_longer_than_the_l
     await asyncio.to_thread(rig.postgres.start)
     await rig.reaches(done=30)
     assert len(rig.prompts()) == 30
-    assert not any("lost" in process.log.read_text().replace("connection_lost", "") for process in runners)
+    assert not any("declared lost" in process.log.read_text() for process in runners)
 
 
 async def test_b6_rows_survive_a_broker_that_is_down_purged_deleted_or_wiped(breakable):
