@@ -14,6 +14,8 @@ from enrich_fleet.text import one_line
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAME = "smollm2"
+# The OpenAI-style endpoint samples at temperature 1 unless told otherwise, which makes a model this small babble.
+_MODELFILE = "FROM ./weights\nPARAMETER top_k 2\n"
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def local_model() -> Iterator[str]:
             daemon.start([ollama, "serve"], env, lambda: accepts(port))
         if httpx.post(f"http://{address}/api/show", json={"model": NAME}, trust_env=False, timeout=60).is_error:
             _download(daemon)
-            daemon.run([ollama, "create", NAME, "-f", daemon.write("Modelfile", "FROM ./weights\n")], env)
+            daemon.run([ollama, "create", NAME, "-f", daemon.write("Modelfile", _MODELFILE)], env)
             shutil.rmtree(daemon.folder / "weights")
         yield f"http://{address}/v1"
 
