@@ -33,7 +33,7 @@ class Lease(Loop):
         hungry: Callable[[], list[str]],
         report: Callable[[], dict[str, Any]],
         on_view: Callable[[FleetView], None],
-        on_lost: Callable[[], Awaitable[None]],
+        rejoin: Callable[[], Awaitable[None]],
     ) -> None:
         super().__init__("the heartbeat", self._beat, settings.heartbeat_s)
         self.permits = Permits(self._use_changed)
@@ -42,7 +42,7 @@ class Lease(Loop):
         self.wants_all = False
         self.held = 0
         self._settings, self._member = settings, member
-        self._hungry, self._report, self._on_view, self._on_lost = hungry, report, on_view, on_lost
+        self._hungry, self._report, self._on_view, self._rejoin = hungry, report, on_view, rejoin
         self._target = 0
         self._told = self._announced = Demand(str(member.id), 0)
         self._others_short = False
@@ -75,8 +75,7 @@ class Lease(Loop):
         if view is None:
             permits.grant(0, 0)
             self.held = 0
-            await self._on_lost()
-            await self._member.join()
+            await self._rejoin()
             return 0
 
         view.holds |= self._fresh_holds

@@ -51,6 +51,7 @@ class Dispatcher:
         self._settings, self._consumer, self._pool, self._recorder = settings, consumer, pool, recorder
         self._suspects, self._fences = suspects, fences
         self._running_by_lane: Counter[str] = Counter()
+        self._void_fences: set[int] = set()
         self._starts = 0
         self._top_up_due = False
 
@@ -109,6 +110,11 @@ class Dispatcher:
         for execution in self.executions:
             execution.interrupt()
 
+    def drop_claims(self) -> None:
+        """Hand back every row claimed so far, those claimed ahead included: others may be running them by now."""
+        self._void_fences = set(self._fences)
+        self.interrupt_all()
+
     async def abandon(self) -> None:
         self.stopping = True
         self.interrupt_all()  # first, so that no handler's cancellation is taken for its row's fault
@@ -152,7 +158,7 @@ class Dispatcher:
             self._consumer.ack(delivery)
             return self._free_worker(line)
         execution = Execution(self._settings, self._pool, claim)
-        if self.stopping:
+        if self.stopping or claim.fence in self._void_fences:
             execution.interrupt()
         self.executions.add(execution)
         try:

@@ -66,7 +66,7 @@ class Runner:
         background = self._background = Background()
         member = self._member = Membership(settings, "runner", fleet.tasks)
         lease = self._lease = Lease(
-            settings, member, hungry=self._hungry, report=self._report, on_view=self._see, on_lost=self._on_lost
+            settings, member, hungry=self._hungry, report=self._report, on_view=self._see, rejoin=self._rejoin
         )
         pool = self._pool = Pool(settings, database, member.id, lease, gateway, background)
         # The fencing tokens of every row that this replica has claimed, or is claiming.
@@ -145,11 +145,13 @@ class Runner:
         wanted_elsewhere = {task for peer in self._lease.peers() for task in peer.demand.get("hungry", ())}
         hoarding.yield_to_idle(self._settings, self._dispatcher, self._consumer, wanted_elsewhere)
 
-    async def _on_lost(self) -> None:
+    async def _rejoin(self) -> None:
         """The fleet has given our permits and rows to others, so our open calls are beyond the cap."""
         log.warning("this replica was declared lost; it drops its running jobs and joins again")
-        self._dispatcher.interrupt_all()
+        self._dispatcher.drop_claims()
         await asyncio.sleep(self._settings.heartbeat_s / 10)  # for their sockets to close
+        await self._member.join()
+        self._dispatcher.drop_claims()  # what was claimed meanwhile had no owner, and may have been rescued
 
     async def _watch_jobs(self) -> None:
         now = time.monotonic()

@@ -175,3 +175,20 @@ async def test_an_edit_that_makes_a_done_row_kill_its_runner_ends_dead(rig):
     await rig.sql("UPDATE docs SET body = 'poison'")
     await rig.cli("up", "--until-idle", LEASE_S=2, MAX_ATTEMPTS=1)
     assert await rig.ledger("state, cause") == [("dead", "crash")]
+
+
+async def test_a_thawed_runner_does_not_run_the_rows_it_had_claimed_ahead(rig):
+    await rig.docs(60)
+    answer = rig.gate(lambda call: int(call.prompt.split()[1]) > 30)
+    (frozen,) = rig.fleet(PREFETCH=2)
+    await until(lambda: len(rig.prompts()) == 32)
+    await until(lambda: rig.value("SELECT count(*) > 2 FROM enrich.task_state WHERE state = 'running'"))
+    frozen.signal(signal.SIGSTOP)
+    other = rig.start("runner")
+    answer.set()
+    await rig.reaches(done=60)
+    await other.stop()
+    calls = len(rig.prompts())
+    frozen.signal(signal.SIGCONT)
+    await until(lambda: frozen.log.read_text().count("outcome not saved") >= 6)  # 2 open, and 4 claimed ahead
+    assert len(rig.prompts()) == calls
