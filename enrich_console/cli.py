@@ -35,6 +35,7 @@ def main() -> None:
         from enrich_fleet.text import one_line
 
         if isinstance(error, asyncio.CancelledError):  # a second Ctrl-C
+            print("error: stopped before it had finished", file=sys.stderr)
             sys.exit(130)
         if not isinstance(error, EnrichError | OSError | asyncpg.PostgresError):
             raise

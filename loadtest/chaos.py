@@ -73,7 +73,9 @@ async def chaos(
                 victims.start(name)
             await _break_things(plan, victims, model, rows, say)
             await _wait_for_the_end(database, model)
-            exits = victims.unplanned_exits()
+            victims.require_survivors()
+        except* EnrichError as failures:
+            raise failures.exceptions[0] from None
         finally:
             victims.kill_all()
         ledger = await persist("read the ledger", lambda: database.fetch(_LEDGER))
@@ -82,7 +84,6 @@ async def chaos(
         faults=Counter(fault.kind for fault in plan),
         seconds=round(time.monotonic() - began, 1),
         cap=CAP,
-        unplanned_exits=exits,
         **judge_rows([Row(*row) for row in ledger]),
         **judge_calls(model.calls, victims.absences),
     )
@@ -116,6 +117,7 @@ async def _break_things(
         for place, fault in enumerate(plan, 1):
             deadline = time.monotonic() + _STALL_S
             while len(model.calls) < rows * place / (len(plan) + 2) and time.monotonic() < deadline:
+                victims.require_survivors()
                 await asyncio.sleep(0.02)
             while fault.target in ongoing or len(ongoing) >= _MOST_FAULTS_AT_ONCE:
                 await asyncio.wait(ongoing.values(), return_when=asyncio.FIRST_COMPLETED)

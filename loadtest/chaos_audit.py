@@ -43,15 +43,12 @@ class Audit(BaseModel):
     planted_not_dead: int
     repeats_after_a_lost_runner: int
     unexplained_repeats: int
-    unplanned_exits: int
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         harm = self.lost, self.good_rows_dead_or_skipped, self.wrong_results, self.planted_not_dead
-        return not any((*harm, self.unexplained_repeats, self.unplanned_exits)) and (
-            self.peak_from_live_replicas <= self.cap
-        )
+        return not any((*harm, self.unexplained_repeats)) and (self.peak_from_live_replicas <= self.cap)
 
 
 def is_good(body: str) -> bool:

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from enrich_fleet.errors import EnrichError
 from loadtest.chaos_audit import Absence
 from loadtest.model_server import ModelServer
 from loadtest.processes import Process
@@ -60,7 +61,7 @@ class Victims:
         self.model_status: int | None = None
         self._servers, self._model, self._env, self._folder = servers, model, env, folder
         self._processes: dict[str, tuple[Process, str]] = {}
-        self._starts = self._exits = 0
+        self._starts = 0
 
     def start(self, name: str) -> None:
         self._starts += 1
@@ -68,8 +69,11 @@ class Victims:
         env = self._env | {"LLM_HEADERS": json.dumps({"x-runner": label})}
         self._processes[name] = Process([name.partition("-")[0]], env, self._folder / f"{label}.log"), label
 
-    def unplanned_exits(self) -> int:
-        return self._exits + sum(not process.alive for process, _ in self._processes.values())
+    def require_survivors(self) -> None:
+        """A process that ends by itself fails the run at once: everything after it would only wait."""
+        for process, label in self._processes.values():
+            if process.returncode is not None:
+                raise EnrichError(f"{label} ended by itself, with code {process.returncode}. Its log is {process.log}.")
 
     def kill_all(self) -> None:
         for process, _ in self._processes.values():
@@ -95,7 +99,8 @@ class Victims:
     async def _harm_process(self, fault: Fault) -> None:
         (process, label), now = self._processes[fault.target], time.monotonic()
         if fault.kind.startswith("kill"):
-            self._exits += not process.alive
+            self.require_survivors()
+            del self._processes[fault.target]
             process.kill()
             self.absences.append(Absence(label, now, float("inf")))
             await asyncio.sleep(fault.lasts_s)

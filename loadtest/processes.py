@@ -28,8 +28,8 @@ class Process:
         self.pid = self._process.pid
 
     @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def returncode(self) -> int | None:
+        return self._process.poll()
 
     def signal(self, number: signal.Signals) -> None:
         self._process.send_signal(number)

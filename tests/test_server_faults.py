@@ -38,7 +38,7 @@ async def test_b4_answers_survive_a_broker_restart_and_health_shows_the_deafness
     assert await health(port) == 503
     await asyncio.to_thread(rig.rabbitmq.start)
     await rig.reaches(done=60)
-    assert runner.alive
+    assert runner.returncode is None
     assert len(rig.prompts()) == 60
 
 
