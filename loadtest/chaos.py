@@ -12,7 +12,7 @@ from aiohttp import web
 
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.errors import Unreachable
+from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.loops import persist
 from enrich_fleet.queries import SQL
 from enrich_fleet.schema import migrate

@@ -178,17 +178,18 @@ async def test_an_edit_that_makes_a_done_row_kill_its_runner_ends_dead(rig):
 
 
 async def test_a_thawed_runner_does_not_run_the_rows_it_had_claimed_ahead(rig):
-    await rig.docs(60)
-    answer = rig.gate(lambda call: int(call.prompt.split()[1]) > 30)
+    await rig.docs(36)
+    rig.gate(lambda call: len(rig.model.calls) in (31, 32))
     (frozen,) = rig.fleet(PREFETCH=2)
     await until(lambda: len(rig.prompts()) == 32)
-    await until(lambda: rig.value("SELECT count(*) > 2 FROM enrich.task_state WHERE state = 'running'"))
+    await until(lambda: rig.value("SELECT count(*) = 30 FROM enrich.results"))
+    await asyncio.sleep(1)  # for it to claim as far ahead as it will
     frozen.signal(signal.SIGSTOP)
+    claimed = (await rig.states())["running"]
     other = rig.start("runner")
-    answer.set()
-    await rig.reaches(done=60)
+    await rig.reaches(done=36)
     await other.stop()
     calls = len(rig.prompts())
     frozen.signal(signal.SIGCONT)
-    await until(lambda: frozen.log.read_text().count("outcome not saved") >= 6)  # 2 open, and 4 claimed ahead
+    await until(lambda: frozen.log.read_text().count("outcome not saved") >= claimed)
     assert len(rig.prompts()) == calls
