@@ -177,19 +177,16 @@ async def test_an_edit_that_makes_a_done_row_kill_its_runner_ends_dead(rig):
     assert await rig.ledger("state, cause") == [("dead", "crash")]
 
 
-async def test_a_thawed_runner_does_not_run_the_rows_it_had_claimed_ahead(rig):
-    await rig.docs(36)
+async def test_a_runner_declared_lost_does_not_run_the_rows_it_had_claimed_ahead(rig):
+    await rig.docs(60)
+    await rig.cli("enqueue", "facts", "--all")
     rig.gate(lambda call: len(rig.model.calls) in (31, 32))
-    (frozen,) = rig.fleet(PREFETCH=2)
-    await until(lambda: len(rig.prompts()) == 32)
-    await until(lambda: rig.value("SELECT count(*) = 30 FROM enrich.results"))
-    await asyncio.sleep(1)  # for it to claim as far ahead as it will
-    frozen.signal(signal.SIGSTOP)
-    claimed = (await rig.states())["running"]
-    other = rig.start("runner")
-    await rig.reaches(done=36)
-    await other.stop()
-    calls = len(rig.prompts())
-    frozen.signal(signal.SIGCONT)
-    await until(lambda: frozen.log.read_text().count("outcome not saved") >= claimed)
-    assert len(rig.prompts()) == calls
+    runner = rig.start("runner", PREFETCH=2, LEASE_S=30)
+    await until(lambda: len(rig.prompts()) == 32 and rig.value("SELECT count(*) = 30 FROM enrich.results"))
+    await asyncio.sleep(3)  # for it to claim as far ahead as it will
+    # As if it had been frozen while others took its rows over and finished them.
+    taken_over = await rig.rows("""WITH expelled AS (DELETE FROM enrich.replicas)
+        UPDATE enrich.task_state SET state = 'done', fence = NULL, finished_at = now() WHERE state = 'running'
+        RETURNING 'doc ' || target_key""")
+    await until(lambda: runner.log.read_text().count("outcome not saved") >= len(taken_over))
+    assert not {prompt for (prompt,) in taken_over} & set(rig.prompts()[32:])
