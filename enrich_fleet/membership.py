@@ -86,7 +86,8 @@ class Membership:
 
     async def join(self) -> None:
         settings = orjson.dumps(self._settings.public()).decode()
-        row = self.id, self._role, self.name, VERSION, settings, self._tasks, self._settings.lease_s
+        release = "+".join(filter(None, (VERSION, self._settings.enrich_release)))
+        row = self.id, self._role, self.name, release, settings, self._tasks, self._settings.lease_s
         await self.database.fetch(SQL["join_fleet"], *row)
 
     async def beat(self, keep: int, demand: dict[str, Any], report: dict[str, Any] | None) -> FleetView | None:

@@ -17,7 +17,10 @@ from enrich_fleet.home import local_urls
 from enrich_fleet.text import remember_secret
 
 _DAY = 86_400
-_SECRETS = ("database_url", "amqp_url", "rabbitmq_management_url", "llm_url", "llm_api_key", "llm_headers")
+_SECRETS = (
+    *("database_url", "amqp_url", "rabbitmq_management_url"),
+    *("llm_url", "llm_api_key", "llm_headers", "console_token"),
+)
 _HOST = r"(?:\[[0-9a-fA-F:.]+\]|[\w.%-]*)(?::\d{1,5})?"
 _URL = re.compile(
     rf"(?P<scheme>[a-z]+)://(?P<user>[^:@/?#]*(?::(?P<password>[^@/?#]*))?@)?"
@@ -35,6 +38,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_ignore_empty=True, str_strip_whitespace=True, allow_inf_nan=False)
 
     enrich_app: str | None = None
+    enrich_release: str | None = None
     database_url: SecretStr | None = None
     amqp_url: SecretStr | None = None
     rabbitmq_management_url: SecretStr | None = None
@@ -59,6 +63,7 @@ class Settings(BaseSettings):
     stop_grace_s: float = Field(default=130, ge=0, le=_DAY)
     history_days: float = Field(default=30, ge=0, le=36_500)
     metrics_port: int | None = Field(default=None, ge=1, le=65_535)
+    console_token: SecretStr | None = None
 
     @field_validator(*_SCHEMES)
     @classmethod
@@ -77,7 +82,7 @@ class Settings(BaseSettings):
             remember_secret(unquote(parts["password"] or ""))
         return SecretStr(text)
 
-    @field_validator("llm_api_key")
+    @field_validator("llm_api_key", "console_token")
     @classmethod
     def _check_key(cls, secret: SecretStr | None) -> SecretStr | None:
         if secret is None:

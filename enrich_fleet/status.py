@@ -44,6 +44,15 @@ class HoldStatus(BaseModel):
     since: datetime
 
 
+class QueueStatus(BaseModel):
+    name: str
+    kind: topology.QueueKind
+    ready: int
+    consumers: int
+    unacked: int | None = None
+    """Unknown without RabbitMQ's management API."""
+
+
 class TaskStatus(BaseModel):
     name: str
     lane: str
@@ -56,6 +65,7 @@ class TaskStatus(BaseModel):
     ready: int | None = None
     unacked: int | None = None
     dlq: int | None = None
+    queues: list[QueueStatus] = []
     per_minute: float
     eta_s: float | None
     waiting_on: list[str] = []
@@ -147,13 +157,15 @@ def _task(row: Any, states: Counter[str], inbox: int, runners: list[ReplicaStatu
 async def _read_broker(
     settings: Settings, broker: Broker, tasks: list[TaskStatus], replicas: list[ReplicaStatus]
 ) -> BrokerStatus:
-    async def ready(*queues: str) -> int:
-        return sum([depth.ready for queue in queues if (depth := await broker.depth(queue))])
-
     try:
         for task in tasks:
-            task.ready = await ready(*topology.work_queues(task.name))
-            task.dlq = await ready(topology.dead_letter_queue(task.name))
+            task.queues = [
+                QueueStatus(name=queue, kind=kind, **depth._asdict())
+                for kind, queue in topology.queues_by_kind(task.name).items()
+                if (depth := await broker.depth(queue))
+            ]
+            task.ready = sum(queue.ready for queue in task.queues if queue.kind != "dlq")
+            task.dlq = sum(queue.ready for queue in task.queues if queue.kind == "dlq")
     except EnrichError as error:
         return BrokerStatus(state="unreachable", problem=one_line(error))
     figures = await broker_figures(settings)
@@ -161,7 +173,9 @@ async def _read_broker(
         # The API's figures lag, and with no runner left they are certainly out of date.
         unacked = figures.unacked if any(replica.role == "runner" for replica in replicas) else {}
         for task in tasks:
-            task.unacked = sum(unacked.get(queue, 0) for queue in topology.work_queues(task.name))
+            for queue in task.queues:
+                queue.unacked = unacked.get(queue.name, 0)
+            task.unacked = sum(queue.unacked or 0 for queue in task.queues if queue.kind != "dlq")
     if (figures and figures.alarm) or any(replica.blocked and replica.live for replica in replicas):
         return BrokerStatus(state="blocked", problem="RabbitMQ is blocked by a memory or disk alarm")
     return BrokerStatus()

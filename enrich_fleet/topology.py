@@ -1,8 +1,9 @@
 """The names and arguments of each task's queues."""
 
-from typing import Any
+from typing import Any, Literal
 
 DEAD_LETTER_EXCHANGE = "enrich.dlx"
+QueueKind = Literal["urgent", "normal", "dlq"]
 
 # Attempts are counted in Postgres. The broker's own limit, 20 by default, would also count crashes and hand-backs.
 _DURABLE = {"x-queue-type": "quorum", "x-delivery-limit": 2**31 - 1}
@@ -22,6 +23,10 @@ def dead_letter_queue(task: str) -> str:
 
 def work_queues(task: str) -> tuple[str, str]:
     return urgent_queue(task), normal_queue(task)
+
+
+def queues_by_kind(task: str) -> dict[QueueKind, str]:
+    return {"urgent": urgent_queue(task), "normal": normal_queue(task), "dlq": dead_letter_queue(task)}
 
 
 def queue_for(task: str, priority: int) -> str:

@@ -1,0 +1,5 @@
+"""`enrich serve`."""
+
+import typer
+
+commands = typer.Typer()
