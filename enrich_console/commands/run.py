@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     import asyncio
 
 commands = typer.Typer()
+PANEL_PORT = 8080
 StopWithStdin = Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)]
 
 

@@ -1,0 +1,36 @@
+"""Enqueue rows."""
+
+from typing import Any, Self
+
+from fastapi import APIRouter
+from pydantic import Field, model_validator
+
+from enrich_console.web.backend import Body, Connected, KnownTask
+from enrich_fleet.enqueue import Enqueued, enqueue_all, enqueue_keys
+
+router = APIRouter()
+
+
+class Rows(Body):
+    keys: list[str | int | list[str | int]] | None = Field(default=None, min_length=1)
+    """A composite key is a list of its parts."""
+    all: bool = False
+    """Every eligible row that is new or changed."""
+    priority: int | None = None
+    """0 critical, 1 high, 2 normal, 3 background."""
+    payload: Any = None
+    """What each job gets as job.payload."""
+
+    @model_validator(mode="after")
+    def _keys_or_all(self) -> Self:
+        if self.all == bool(self.keys) or (self.all and self.payload is not None):
+            raise ValueError('give either "keys", with or without a "payload", or "all"')
+        return self
+
+
+@router.post("/tasks/{task}/enqueue")
+async def enqueue(backend: Connected, task: KnownTask, body: Rows) -> Enqueued:
+    """Record rows in the ledger and publish them."""
+    if body.keys:
+        return await enqueue_keys(backend.database, backend.broker, task, body.keys, body.priority, body.payload)
+    return await enqueue_all(backend.database, backend.broker, task, body.priority)
