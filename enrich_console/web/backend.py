@@ -1,4 +1,4 @@
-"""What every route shares: the settings, the database and the broker, and the rules for its input."""
+"""What every route shares: the settings, the database and the broker."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,6 @@ import functools
 from typing import Annotated, Self
 
 from fastapi import Depends, HTTPException, Request
-from pydantic import BaseModel, ConfigDict
 
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
@@ -54,12 +53,6 @@ class Backend:
             raise Unreachable(f"Postgres is not answering: no reply in {_CHECK_TIMEOUT_S} s.") from None
         except EnrichError as error:
             raise Unreachable(one_line(error)) from error
-
-
-class Body(BaseModel):
-    """The base of request bodies. A misspelt `dry_run` must fail, where ignoring it would act for real."""
-
-    model_config = ConfigDict(extra="forbid", strict=True, use_attribute_docstrings=True)
 
 
 async def _connected(request: Request) -> Backend:

@@ -9,12 +9,14 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Literal, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import asyncpg
-from pydantic import BaseModel, Field, SerializeAsAny
+from pydantic import BaseModel
 
 from enrich_console.web.backend import Backend
+from enrich_console.web.overview import Overview, Point, Problem, point_of
+from enrich_fleet import topology
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Loop
@@ -40,31 +42,6 @@ class Rest(NamedTuple):
 _WATCHED, _UNWATCHED = Rest(1.5, 4, 20), Rest(5, 9, 60)
 
 
-class Problem(BaseModel):
-    part: Literal["database", "broker", "console"]
-    message: str
-
-
-class Point(BaseModel):
-    at: float
-    in_flight: int | None = None
-    per_minute: float | None = None
-    queues: dict[str, tuple[int, int | None]] | None = Field(
-        None, description="Ready and unacked, for the queues that were not empty. Null if they could not be read."
-    )
-
-
-class Overview(BaseModel):
-    now: float = Field(description="This and the other times are the console's, in seconds since 1970.")
-    read_at: float | None = Field(description="When `status` was read. In a database outage it is the last good one.")
-    reading_for_s: float = Field(description="How long the reading that is under way has taken so far.")
-    problems: list[Problem]
-    status: Status | None
-    reports: dict[str, SerializeAsAny[BaseModel]] = Field(description="Other reports read with it, such as `dlq`.")
-    history_s: float = HISTORY_S
-    history: list[Point]
-
-
 class Monitor:
     def __init__(self, backend: Backend, watches: Mapping[str, Watch]) -> None:
         self._backend, self._watches = backend, watches
@@ -73,9 +50,11 @@ class Monitor:
         self._reports: dict[str, BaseModel] = {}
         self._problems: list[Problem] = []
         self._history: deque[Point] = deque()
+        self._latest: Point | None = None
         self._read_at: float | None = None
         self._began: float | None = None
         self._rested_at = 0.0
+        self._stale = False
         self._readings = 0
         self._finished = asyncio.Condition()
 
@@ -95,28 +74,33 @@ class Monitor:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(5 if fresh else 1), self._finished:
                     await self._finished.wait_for(lambda: self._readings >= wanted)
+        tasks = self._status.tasks if self._status else []
         return Overview(
             now=time.time(),
             read_at=self._read_at,
+            stale=self._stale,
             reading_for_s=0 if self._began is None else time.monotonic() - self._began,
             problems=self._problems,
             status=self._status,
+            queue_names={task.name: topology.queues_by_kind(task.name) for task in tasks},
             reports=self._reports,
+            history_s=HISTORY_S,
             history=[point for point in self._history if point.at > after],
+            latest=self._latest,
         )
 
     async def _step(self) -> float:
         began = self._began = time.monotonic()
+        fault = None
         try:
             problems = await self._read()
-        except Exception as error:
-            self._problems = [Problem(part="console", message=f"{type(error).__name__}: {one_line(error)}")]
-            raise
-        finally:
-            self._began = None
+        except Exception as error:  # caught here, as the loop would try again with no rest and tell no viewer
+            fault, problems = error, [Problem(part="console", message=f"{type(error).__name__}: {one_line(error)}")]
+            self._remember(None)
+        self._began = None
         for problem in problems:
             if problem not in self._problems:
-                log.warning("the panel cannot read everything", error=problem.message)
+                log.warning("the panel cannot read everything", error=problem.message, exc_info=fault)
         self._problems = problems
         took_s = time.monotonic() - began
         self._rested_at = time.monotonic() + _WATCHED.after(took_s)
@@ -158,19 +142,9 @@ class Monitor:
             return [Problem(part="broker", message=one_line(error))]
 
     def _remember(self, current: Status | None) -> None:
-        now = time.time()
-        if self._history and now - self._history[-1].at < _POINT_EVERY_S:
-            return
-        self._history.append(_point(now, current) if current else Point(at=now))
+        now, self._stale = time.time(), current is None
+        self._latest = point_of(now, current) if current else Point(at=now)
+        if not self._history or now - self._history[-1].at >= _POINT_EVERY_S:
+            self._history.append(self._latest)
         while self._history[0].at < now - HISTORY_S:
             self._history.popleft()
-
-
-def _point(at: float, current: Status) -> Point:
-    queues = [queue for task in current.tasks for queue in task.queues if queue.ready or queue.unacked]
-    return Point(
-        at=at,
-        in_flight=current.in_flight,
-        per_minute=round(sum(task.per_minute for task in current.tasks), 1),
-        queues=None if current.broker.state == "unreachable" else {q.name: (q.ready, q.unacked) for q in queues},
-    )

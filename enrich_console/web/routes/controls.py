@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter
 
-from enrich_console.web.backend import Body, Connected, KnownTask
+from enrich_console.web.backend import Connected, KnownTask
+from enrich_console.web.bodies import Body
 from enrich_fleet import controls
 
 router = APIRouter()

@@ -5,7 +5,8 @@ from pydantic import Field
 
 from dlq_replay.listing import DeadLetters, list_dead
 from dlq_replay.replay import Replayed, Selection, replay
-from enrich_console.web.backend import Backend, Body, Connected, known_task
+from enrich_console.web.backend import Backend, Connected, known_task
+from enrich_console.web.bodies import Body, Keys
 from enrich_fleet.keys import key_text
 
 router = APIRouter()
@@ -16,8 +17,7 @@ class Replay(Body):
     """Only this task."""
     cause: str | None = Field(default=None, min_length=1)
     """Only this cause."""
-    # An empty list, as from a search that found nothing, must not mean every row.
-    keys: list[str | int | list[str | int]] | None = Field(default=None, min_length=1)
+    keys: Keys | None = None
     """Only these keys of the task."""
     force: bool = False
     """Also rows that have used up DLQ_MAX_REPLAYS."""

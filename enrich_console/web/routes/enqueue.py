@@ -3,16 +3,17 @@
 from typing import Any, Self
 
 from fastapi import APIRouter
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from enrich_console.web.backend import Body, Connected, KnownTask
+from enrich_console.web.backend import Connected, KnownTask
+from enrich_console.web.bodies import Body, Keys
 from enrich_fleet.enqueue import Enqueued, enqueue_all, enqueue_keys
 
 router = APIRouter()
 
 
 class Rows(Body):
-    keys: list[str | int | list[str | int]] | None = Field(default=None, min_length=1)
+    keys: Keys | None = None
     """A composite key is a list of its parts."""
     all: bool = False
     """Every eligible row that is new or changed."""

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 
 from enrich_console.web.backend import Connected
-from enrich_console.web.monitor import Monitor, Overview
+from enrich_console.web.monitor import Monitor
+from enrich_console.web.overview import Overview
 from enrich_fleet.status import Status
 from enrich_fleet.status import status as read_status
 

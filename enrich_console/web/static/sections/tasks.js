@@ -1,0 +1,72 @@
+// Each task with its queues, what it waits on, and its switch.
+
+import { api } from "../lib/api.js";
+import { sparkline } from "../lib/chart.js";
+import { el } from "../lib/dom.js";
+import { depthColumns, depthOf, totals } from "../lib/figures.js";
+import { plural } from "../lib/format.js";
+import { badge, card, count, line, note, remark, table } from "../lib/widgets.js";
+
+export const order = 40;
+export const title = "Tasks";
+
+const FEW_TASKS = 3;
+let filter = "";
+let queuesChosen = null;
+
+export function render(view) {
+  const { tasks } = view.status;
+  if (!tasks.length) {
+    return card("Tasks", null, note("No task is registered yet. Start a fleet with ", el("code", {}, "enrich up --app tasks.py"), "."));
+  }
+  const matches = (task) => [task.name, task.lane, ...task.waiting_on].some((text) => text.toLowerCase().includes(filter));
+  const rows = tasks.filter(matches).map((task) => ({ task, ...totals(view.status, [task]) }));
+  const withQueues = queuesChosen ?? rows.length <= FEW_TASKS;
+  const columns = [
+    { title: "Task", cell: ({ task }) => [task.name, " ", el("small", {}, task.lane), " ", task.paused && badge("paused", "warn")] },
+    ...depthColumns(view),
+    { title: "", kind: "actions", cell: ({ task }) => pauseButton(view, task) },
+  ];
+  const under = ({ task }) => [
+    task.waiting_on.length > 0 && remark(columns, `Waits on: ${task.waiting_on.join(" · ")}`),
+    withQueues && task.queues.map((queue) => queueLine(view, columns, queue)),
+  ];
+  return card("Tasks", controls(view, withQueues),
+    rows.length ? table(columns, rows, { key: (row) => row.task.name, under }) : note("No task matches."));
+}
+
+function controls(view, withQueues) {
+  function oninput({ target }) {
+    filter = target.value.trim().toLowerCase();
+    view.redraw();
+  }
+  function onclick() {
+    queuesChosen = !withQueues;
+    view.redraw();
+  }
+  const searchable = view.status.tasks.length > FEW_TASKS || filter !== "";
+  return [
+    searchable && el("input", { type: "search", placeholder: "Task, lane or wait", "aria-label": "Filter tasks", oninput }),
+    el("button", { onclick }, withQueues ? "Hide queues" : "Show queues"),
+  ];
+}
+
+function queueLine(view, columns, queue) {
+  const dead = queue.kind === "dlq";
+  const cells = {
+    Task: el("code", { title: queue.consumers != null && plural(queue.consumers, "consumer") }, queue.name),
+    History: sparkline(view, depthOf([queue]), dead && queue.ready ? "bad" : ""),
+    ...(dead ? { DLQ: count(queue.ready, "bad") } : { Ready: count(queue.ready), Unacked: count(queue.unacked) }),
+  };
+  const own = columns.map((column) => ({ ...column, cell: () => cells[column.title] }));
+  return line(own, queue, { key: queue.name, class: "sub", "data-queue": queue.name });
+}
+
+function pauseButton(view, { name, paused }) {
+  const label = paused ? "Resume" : "Pause";
+  async function action() {
+    await api("POST", `api/tasks/${encodeURIComponent(name)}/${label.toLowerCase()}`);
+    return paused ? `${name} is resumed.` : `${name} is paused. Its running jobs will finish.`;
+  }
+  return view.button(label, action, { class: paused && "primary", "aria-label": `${label} ${name}` });
+}
