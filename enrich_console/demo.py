@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import importlib
 import signal
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -15,6 +16,7 @@ from enrich_console.local import model
 from enrich_console.local.services import borrowed, local_services
 from enrich_console.supervisor import child_environment, fleet_processes, is_idle, require_fresh_pass
 from enrich_console.up import set_up
+from enrich_console.web.server import serving
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
@@ -41,7 +43,7 @@ class Demo(BaseModel):
     log: str
 
 
-def demo() -> Demo:
+def demo(panel_port: int) -> Demo:
     own = load_settings()
     if own.llm_url:
         check_settings(own, demo_tasks.fleet)
@@ -56,7 +58,7 @@ def demo() -> Demo:
             overrides |= {"llm_url": cleanup.enter_context(model.local_model()), "llm_model": model.NAME}
         asyncio.run(_recreate_database(load_settings(database_url=postgres.url())))
         env = child_environment(demo_tasks.__name__, **{name.upper(): value for name, value in overrides.items()})
-        return asyncio.run(_enrich(load_settings(**overrides), env))
+        return asyncio.run(_enrich(load_settings(**overrides), env, panel_port))
 
 
 async def _recreate_database(settings: Settings) -> None:
@@ -65,7 +67,7 @@ async def _recreate_database(settings: Settings) -> None:
         await database.fetch(f"CREATE DATABASE {DATABASE}")
 
 
-async def _enrich(settings: Settings, env: dict[str, str]) -> Demo:
+async def _enrich(settings: Settings, env: dict[str, str], panel_port: int) -> Demo:
     texts = {name: importlib.import_module(name).__doc__ for name in _MODULES.split()}
     fleet, log = demo_tasks.fleet, home() / "demo.log"
     async with Database(settings) as database, Broker(settings, "demo") as broker:
@@ -74,22 +76,25 @@ async def _enrich(settings: Settings, env: dict[str, str]) -> Demo:
             "INSERT INTO modules SELECT * FROM unnest($1::text[], $2::text[])", [*texts], [*texts.values()]
         )
         await set_up(database, broker, fleet)
-        since = await require_fresh_pass(settings, database, fleet)
-        columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
-        with log.open("wb") as output, Progress(*columns, console=Console(stderr=True)) as progress:
-            bar = progress.add_task("Enriching module docstrings", total=len(texts))
-            async with fleet_processes(settings, 2, env, output):
-                idle = False
-                while not idle:
-                    await asyncio.sleep(0.2)
-                    idle = await is_idle(settings, database, fleet, since)
-                    for hold in await database.fetch(SQL["list_holds"]):
-                        raise EnrichError(f'The model "{hold["model"]}" cannot be used: {hold["reason"]}')
-                    counts = await database.fetch(SQL["count_states"])
-                    progress.update(
-                        bar, completed=sum(n for _, state, n in counts if state in ("done", "skipped", "dead"))
-                    )
+        async with serving(settings, "127.0.0.1", panel_port, or_any_port=True):
+            await _run_fleet(settings, database, env, log, len(texts))
         rows = [dict(row) for row in await database.fetch(QUERY)]
     if not rows:
         raise EnrichError(f"The model gave no valid answer. The fleet's log is {log}.")
     return Demo(model=str(settings.llm_model), texts=len(texts), rows=rows, log=str(log))
+
+
+async def _run_fleet(settings: Settings, database: Database, env: dict[str, str], log: Path, rows: int) -> None:
+    since = await require_fresh_pass(settings, database, demo_tasks.fleet)
+    columns = *Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn()
+    with log.open("wb") as output, Progress(*columns, console=Console(stderr=True)) as progress:
+        bar = progress.add_task("Enriching module docstrings", total=rows)
+        async with fleet_processes(settings, 2, env, output):
+            idle = False
+            while not idle:
+                await asyncio.sleep(0.2)
+                idle = await is_idle(settings, database, demo_tasks.fleet, since)
+                for hold in await database.fetch(SQL["list_holds"]):
+                    raise EnrichError(f'The model "{hold["model"]}" cannot be used: {hold["reason"]}')
+                counts = await database.fetch(SQL["count_states"])
+                progress.update(bar, completed=sum(n for _, state, n in counts if state in ("done", "skipped", "dead")))

@@ -6,6 +6,7 @@ import signal
 
 from enrich_console.local.services import borrowed, local_services
 from enrich_console.supervisor import child_environment, fleet_processes, is_idle, require_fresh_pass
+from enrich_console.web.server import serving
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.fleet import Fleet
@@ -16,13 +17,13 @@ from enrich_fleet.status import Status, status
 from enrich_runner.runner import check_settings
 
 
-def up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool) -> Status | None:
+def up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool, panel_port: int) -> Status | None:
     """Returns the final status if the fleet ran until idle."""
     check_settings(settings, fleet)
     postgres, rabbitmq = local_services()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unwinds a start that is under way
     with borrowed([s for s, url in ((postgres, settings.database_url), (rabbitmq, settings.amqp_url)) if not url]):
-        return asyncio.run(_up(settings, fleet, replicas, until_idle))
+        return asyncio.run(_up(settings, fleet, replicas, until_idle, panel_port))
 
 
 async def set_up(database: Database, broker: Broker, fleet: Fleet) -> None:
@@ -50,12 +51,15 @@ def stop_on_signals() -> asyncio.Event:
     return stop
 
 
-async def _up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool) -> Status | None:
+async def _up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool, panel_port: int) -> Status | None:
     async with Database(settings, size=1) as database, Broker(settings, "up") as broker:
         await set_up(database, broker, fleet)
         swept_since = await require_fresh_pass(settings, database, fleet) if until_idle else None
         stop = stop_on_signals()
-        async with fleet_processes(settings, replicas, child_environment(str(settings.enrich_app))):
+        async with (
+            serving(settings, "127.0.0.1", panel_port, or_any_port=True),
+            fleet_processes(settings, replicas, child_environment(str(settings.enrich_app))),
+        ):
             while not stop.is_set() and not (until_idle and await is_idle(settings, database, fleet, swept_since)):
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(stop.wait(), 0.2 if until_idle else None)

@@ -9,6 +9,7 @@ import httpx
 import msgpack
 import psutil
 import pytest
+from console import address, client, held_port
 from rig import until
 
 from enrich_console.local.daemon import free_port
@@ -16,7 +17,7 @@ from enrich_console.local.programs import install
 from enrich_console.local.services import scratch_folder
 from enrich_fleet import EnrichError
 from enrich_fleet.settings import load_settings
-from loadtest.model_server import failure
+from loadtest.model_server import completion, failure
 
 FLAKY = """
 @fleet.task("facts", source=docs)
@@ -190,6 +191,42 @@ async def test_up_runs_on_local_services_whose_data_stays_and_leaves_nothing_run
             assert (await rig.run("local", "env")).out.startswith("export DATABASE_URL=postgresql://postgres:")
         finally:
             await rig.cli("local", "stop")
+
+
+async def test_up_serves_the_panel_on_another_port_when_its_own_is_taken(rig):
+    await rig.docs(3)
+    opened = rig.gate()
+    with held_port(listening=True) as taken:
+        up = rig.start("up", "--until-idle", "--port", str(taken))
+        url = await address(up)
+    assert url.startswith("http://127.0.0.1:")
+    assert not url.endswith(f":{taken}")
+    async with client(url) as api:
+        assert [task["name"] for task in (await api.get("/api/status")).json()["tasks"]] == ["facts"]
+        opened.set()
+        assert await up.exit_code() == 0
+
+
+async def test_demo_serves_the_panel_of_its_own_database(rig):
+    opened = asyncio.Event()
+
+    async def answer(call):
+        await opened.wait()
+        return completion(call, '{"summary": "A module.", "topic": "text"}')
+
+    rig.model.script = answer
+    with scratch_folder() as home:
+        os.symlink(install("servers").parent, home / "programs")
+        rig.set(ENRICH_HOME=home, RABBITMQ_MANAGEMENT_URL="")
+        demo = rig.start("demo", "--port", "0")
+        try:
+            async with client(await address(demo)) as api:
+                assert [task["name"] for task in (await api.get("/api/status")).json()["tasks"]] == ["describe-module"]
+            opened.set()
+            assert await demo.exit_code() == 0
+            assert "30 of 30 rows were answered" in demo.log.read_text()
+        finally:
+            await demo.stop()
 
 
 @pytest.mark.parametrize("obstacle", ["it is paused", "it is on hold: HTTP 401", "invalid input syntax"])

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 PANEL_PORT = 8080
+PanelPort = Annotated[int, typer.Option(min=0, max=65_535, help="The panel's port. If it is taken, any free one.")]
 StopWithStdin = Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)]
 
 
@@ -42,7 +43,7 @@ def serve(name: str, service: Callable[["asyncio.Event"], Coroutine[Any, Any, No
 
 
 @commands.command()
-def demo(as_json: Json = False) -> None:
+def demo(port: PanelPort = PANEL_PORT, as_json: Json = False) -> None:
     """Enrich 30 real texts with a real model, on local services. Uses LLM_URL if it is set."""
     from enrich_console import demo as demo_run
     from enrich_console.render import say, table
@@ -59,7 +60,7 @@ def demo(as_json: Json = False) -> None:
             say(f"The rest are dead letters. Their causes are in {result.log}.")
 
     configure_logs("demo")
-    report(demo_run.demo(), as_json, show)
+    report(demo_run.demo(port), as_json, show)
 
 
 @commands.command()
@@ -67,9 +68,10 @@ def up(
     app: App = None,
     replicas: Annotated[int, typer.Option(min=1, max=200, help="How many runners.")] = 1,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Stop when every row has ended.")] = False,
+    port: PanelPort = PANEL_PORT,
     as_json: Json = False,
 ) -> None:
-    """Run a scheduler and runners on this machine, on the local services unless URLs are set."""
+    """Run a scheduler, runners and the panel on this machine, on the local services unless URLs are set."""
     from enrich_console.render import show_status
     from enrich_console.up import up as run_up
     from enrich_fleet.app import load_app
@@ -77,7 +79,7 @@ def up(
 
     settings = read_settings(app)
     configure_logs("up")
-    if final := run_up(settings, load_app(settings.enrich_app), replicas, until_idle):
+    if final := run_up(settings, load_app(settings.enrich_app), replicas, until_idle, port):
         report(final, as_json, show_status)
 
 
