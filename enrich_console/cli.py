@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from enrich_console.commands import bench, dlq, local, operate, run, serve
+from enrich_console.commands import bench, dlq, loadtest, local, operate, profile, run, schedule, serve
 
 app = typer.Typer(
     help="Keep Postgres tables enriched by a shared LLM pool.",
@@ -16,7 +16,10 @@ app = typer.Typer(
 app.add_typer(run.commands)
 app.add_typer(operate.commands)
 app.add_typer(serve.commands)
+app.add_typer(profile.commands)
+app.add_typer(loadtest.commands)
 app.add_typer(dlq.commands, name="dlq")
+app.add_typer(schedule.commands, name="schedule")
 app.add_typer(local.commands, name="local")
 app.add_typer(bench.commands, name="bench")
 

@@ -1,5 +1,6 @@
 """Reports for a terminal. Keys, errors and answers come from outside, so they are never read as markup or escapes."""
 
+import math
 import re
 import shutil
 import sys
@@ -38,15 +39,17 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def duration(seconds: float | None) -> str | None:
-    if not seconds:
+    if seconds is None:
         return None
     for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
-    return f"{max(1, seconds):.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{round(seconds * 1000, 1):.3g} ms"
 
 
 def show_status(status: "Status") -> None:
+    from enrich_fleet.status import STATES
+
     limit = {"workers": "workers bind", "cap": "the cap binds"}.get(status.limited_by)
     limit = limit or f"{status.limited_by} allows {status.allowed}"
     say(f"{status.in_flight} calls in flight; cap {status.cap}, {status.workers} workers: {limit}")
@@ -56,13 +59,20 @@ def show_status(status: "Status") -> None:
     say("")
     states = [
         state
-        for state in ("pending", "queued", "running", "done", "skipped", "failed", "dead", "cancelled")
+        for state in STATES
         if state in ("queued", "running", "done", "dead") or any(task.states[state] for task in status.tasks)
     ]
     table(
         ["task", *states, "ready", "unacked", "per min", "left"],
         (
-            [t.name, *map(t.states.get, states), t.ready, t.unacked, round(t.per_minute), duration(t.eta_s)]
+            [
+                t.name,
+                *map(t.states.get, states),
+                t.ready,
+                t.unacked,
+                round(t.per_minute),
+                duration(math.ceil(t.eta_s or 0) or None),
+            ]
             for t in status.tasks
         ),
     )
@@ -71,6 +81,8 @@ def show_status(status: "Status") -> None:
             say(f"{task.name} waits on: {reason}")
     for name, count in status.unknown_tasks.items():
         say(f"{name} waits on: an app that has this task, for {count:,} requests")
+    if len(status.lanes) > 1 or any(lane.held_back for lane in status.lanes):
+        _show_lanes(status)
     if status.replicas:
         say("")
         table(
@@ -86,6 +98,27 @@ def show_status(status: "Status") -> None:
                 for r in status.replicas
             ),
         )
+
+
+def _show_lanes(status: "Status") -> None:
+    say("")
+    table(
+        ["lane", "pool", "pending", "running", "held back by"],
+        (
+            [lane.name, lane.pool, lane.pending, lane.running, "; ".join(lane.held_back) or None]
+            for lane in status.lanes
+        ),
+    )
+    for pool in status.pools:
+        budget = f"floor {plain(pool.floor)}" if pool.name == "acquisition" else f"cap {plain(pool.cap)}"
+        say(f"Pool {pool.name}: {pool.pending:,} pending, {pool.running:,} running, {budget}")
+    if status.hot_spare:
+        say("One worker is the hot spare, kept for interactive jobs.")
+
+
+def say_if_unpublished(broker_problem: str | None) -> None:
+    if broker_problem:
+        say(f"That is recorded, and a scheduler will publish it later: {broker_problem}")
 
 
 def show_dead(dead: "DeadLetters") -> None:

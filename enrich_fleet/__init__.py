@@ -3,6 +3,7 @@
 from enrich_fleet.errors import EnrichError, Skip, Unavailable
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.job import Job
+from enrich_fleet.profiling.stages import stage
 from enrich_fleet.table import Table
 
-__all__ = ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable"]
+__all__ = ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable", "stage"]

@@ -163,6 +163,10 @@ class Broker:
         async with self.channel() as channel:
             await channel.queue_purge(queue)
 
+    async def delete(self, queue: str) -> None:
+        async with self.channel() as channel:
+            await channel.queue_delete(queue)
+
     async def publish(self, messages: Sequence[Message], timeout_s: float | None) -> None:
         """Returns once the broker has them all on disk. One transaction is twice as fast as a confirm for each.
 

@@ -99,7 +99,7 @@ class Database:
         try:
             yield connection
         except BaseException as error:
-            lost = isinstance(error, _GONE) or _is_closed(connection)
+            lost = isinstance(error, _GONE) or is_closed(connection)
             if lost or not isinstance(error, Exception):
                 # Otherwise the pool would wait for a silent server to confirm the cancellation.
                 with contextlib.suppress(asyncpg.InterfaceError):
@@ -140,7 +140,7 @@ async def _keep_session(_: object) -> None:
     """We leave no state on a connection, so the pool's reset would be a wasted round trip."""
 
 
-def _is_closed(connection: Any) -> bool:
+def is_closed(connection: Any) -> bool:
     try:
         return bool(connection.is_closed())
     except asyncpg.InterfaceError:  # the pool has already taken a broken connection back

@@ -11,12 +11,11 @@ from enrich_fleet.database import BAD_VALUE, Database
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.inbox import NORMAL, choose_priority, payload_json
 from enrich_fleet.keys import key_text
-from enrich_fleet.offers import Offer, offer
+from enrich_fleet.offers import CHUNK, Offer, offer, offer_all
 from enrich_fleet.registry import source_of
 from enrich_fleet.source import Source
 from enrich_fleet.text import one_line
 
-_CHUNK = 5000
 PUBLISH_TIMEOUT_S = 10
 
 
@@ -44,8 +43,8 @@ async def enqueue_keys(
         # Every key is checked before any is recorded, so that a typo changes nothing.
         hashes = await _hashes(source, texts, report)
         offers = [Offer(key, digest, priority, stored) for key, digest in hashes.items()]
-    for start in range(0, len(offers), _CHUNK):
-        report.enqueued += await offer(database, task, "manual", offers[start : start + _CHUNK])
+    for start in range(0, len(offers), CHUNK):
+        report.enqueued += await offer(database, task, "manual", offers[start : start + CHUNK])
     report.unchanged = len(offers) - report.enqueued
     report.broker_problem = await publish_now(database, broker, task)
     return report
@@ -57,15 +56,10 @@ async def enqueue_all(database: Database, broker: Broker, task: str, priority: i
     if source is None:
         raise EnrichError(f'Task "{task}" has no source table, so name its keys.')
     priority = choose_priority(NORMAL if priority is None else priority, 0)
-    report, after = Enqueued(task=task), None
-    while (page := await source.page(task, after, _CHUNK)).rows:
-        offers = [Offer(key, digest, priority) for key, digest in zip(page.keys or [], page.hashes or [], strict=True)]
-        added = await offer(database, task, "manual", offers)
-        report.enqueued += added
-        report.unchanged += page.eligible - added
-        after = page.last_key
-    report.broker_problem = await publish_now(database, broker, task)
-    return report
+    added, unchanged = await offer_all(database, task, source, "manual", priority)
+    return Enqueued(
+        task=task, enqueued=added, unchanged=unchanged, broker_problem=await publish_now(database, broker, task)
+    )
 
 
 async def publish_now(database: Database, broker: Broker, task: str) -> str | None:
@@ -80,8 +74,8 @@ async def publish_now(database: Database, broker: Broker, task: str) -> str | No
 
 async def _hashes(source: Source, texts: list[str], report: Enqueued) -> dict[str, bytes]:
     hashes = {}
-    for start in range(0, len(texts), _CHUNK):
-        chunk = texts[start : start + _CHUNK]
+    for start in range(0, len(texts), CHUNK):
+        chunk = texts[start : start + CHUNK]
         try:
             found = await source.look_up(chunk)
         except BAD_VALUE as error:

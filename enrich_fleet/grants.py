@@ -1,4 +1,4 @@
-"""How the cap is divided. Every replica computes the same answer from the same reports, so none has to lead."""
+"""How the cap, or a budget, is divided. Every replica gets the same answer from the same reports, so none leads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +9,7 @@ class Demand(NamedTuple):
     calls: int  # open, or waiting for a permit
     urgent: bool = False
     alone: bool = False  # it must test a crash suspect with nobody else calling
+    borrowed: int = 0  # those of its calls that are the load test's
 
 
 def divide(cap: int, demands: Sequence[Demand], turn: int) -> dict[str, int]:
@@ -20,6 +21,9 @@ def divide(cap: int, demands: Sequence[Demand], turn: int) -> dict[str, int]:
             return grants | {demand.replica: cap}
 
     left = cap
+    for demand in ordered:
+        grants[demand.replica] = min(left, demand.borrowed, demand.calls)
+        left -= grants[demand.replica]
     while left and (wanting := [demand for demand in ordered if grants[demand.replica] < demand.calls]):
         share = left // len(wanting)
         if not share:

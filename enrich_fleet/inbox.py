@@ -5,11 +5,9 @@ from typing import Any
 import asyncpg
 
 from enrich_fleet import limits
-from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.keys import key_texts
 from enrich_fleet.queries import SQL
-from enrich_fleet.settings import load_settings
 from enrich_fleet.stored_json import to_json
 
 HIGH, NORMAL = 1, 2
@@ -35,11 +33,7 @@ async def append(task: str, keys: Any, width: int | None, connection: Any, prior
     texts = key_texts(keys, width)
     arguments = task, texts, choose_priority(priority, len(texts)), payload_json(payload)
     try:
-        if connection is not None:
-            await connection.execute(SQL["append_to_inbox"], *arguments)
-        else:
-            async with Database(load_settings()) as database:
-                await database.fetch(SQL["append_to_inbox"], *arguments)
+        await connection.execute(SQL["append_to_inbox"], *arguments)
     except asyncpg.InvalidSchemaNameError as error:
         raise EnrichError("This database has no enrich schema. Run `enrich migrate --app FILE` first.") from error
     except asyncpg.InvalidParameterValueError as error:

@@ -7,8 +7,7 @@ their replica has been declared lost.
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol
 
 from enrich_fleet.grants import Demand, divide
 from enrich_fleet.loops import Loop
@@ -24,25 +23,38 @@ _SPARE_CHECK_S = 0.06
 _POLL_WITHOUT_NOTIFY_S = 0.05
 
 
+class Holder(Protocol):
+    """The process whose lease this is."""
+
+    def demand(self) -> dict[str, Any]:
+        """What other replicas act on, apart from its demand for permits."""
+
+    def report(self) -> dict[str, Any]:
+        """What only operators read."""
+
+    def shares(self) -> dict[str, int]:
+        """What it keeps of each worker budget."""
+
+    def borrowed(self) -> int:
+        """How many of the load test's jobs it runs."""
+
+    def see(self, view: FleetView) -> None: ...
+
+    async def settle(self, shares: dict[str, int], turn: int) -> bool:
+        """Take the shares that are its due. Returns whether another replica has to act."""
+
+    async def rejoin(self) -> None: ...
+
+
 class Lease(Loop):
-    def __init__(
-        self,
-        settings: Settings,
-        member: Membership,
-        *,
-        hungry: Callable[[], list[str]],
-        report: Callable[[], dict[str, Any]],
-        on_view: Callable[[FleetView], None],
-        rejoin: Callable[[], Awaitable[None]],
-    ) -> None:
+    def __init__(self, settings: Settings, member: Membership, holder: Holder) -> None:
         super().__init__("the heartbeat", self._beat, settings.heartbeat_s)
         self.permits = Permits(self._use_changed)
         self.view = FleetView(0, 0, [], PoolState(), {}, set())
         self.cap = self.fleet_limit = settings.llm_max_in_flight
         self.wants_all = False
         self.held = 0
-        self._settings, self._member = settings, member
-        self._hungry, self._report, self._on_view, self._rejoin = hungry, report, on_view, rejoin
+        self._settings, self._member, self._holder = settings, member, holder
         self._target = 0
         self._told = self._announced = Demand(str(member.id), 0)
         self._others_short = False
@@ -52,7 +64,7 @@ class Lease(Loop):
 
     def peers(self) -> list[Peer]:
         """The other runners that are still sending heartbeats."""
-        return [peer for peer in self.view.others if peer.role == "runner" and peer.silent_s < peer.lease_s / 3]
+        return [peer for peer in self.view.others if peer.role == "runner" and peer.live]
 
     def note_hold(self, scope: Scope, hold: Hold) -> None:
         """A hold that we have just written, and that a heartbeat already under way would not show."""
@@ -63,25 +75,26 @@ class Lease(Loop):
         return self._told.alone and self.held >= self.cap and not any(peer.permits for peer in self.view.others)
 
     async def _beat(self) -> float | None:
-        permits, sent_at = self.permits, time.monotonic()
-        mine = self._told = Demand(self._told.replica, permits.demand(), permits.urgent(), self.wants_all)
-        demand = {"calls": mine.calls, "urgent": mine.urgent, "alone": mine.alone, "hungry": self._hungry()}
+        permits, holder, sent_at = self.permits, self._holder, time.monotonic()
+        mine = Demand(self._told.replica, permits.demand(), permits.urgent(), self.wants_all, holder.borrowed())
+        self._told, demand, shares = mine, mine._asdict() | holder.demand(), holder.shares()
         report = None
         if sent_at - self._reported_at > self._settings.heartbeat_s / 2:
-            report, self._reported_at = self._report(), sent_at
+            report, self._reported_at = holder.report(), sent_at
         self._fresh_holds = {}
         keep = max(permits.limit, permits.in_flight)
-        view = await self._member.beat(keep, demand, report)
+        view = await self._member.beat(demand, report, keep, shares)
         if view is None:
             permits.grant(0, 0)
             self.held = 0
-            await self._rejoin()
+            await holder.rejoin()
             return 0
 
         view.holds |= self._fresh_holds
         freed, self.view, self.held = view.permits < self.held, view, view.permits
-        self._on_view(view)  # first, so that a new hold is known before a waiting call is let through
-        self._divide(view, mine)
+        holder.see(view)  # first, so that a new hold is known before a waiting call is let through
+        turn = int(view.now / self._settings.probe_s)
+        self._divide(view, mine, turn)
         valid_until = sent_at + self._settings.lease_s * _USABLE_PART
         permits.grant(min(self.held, self._target), valid_until)
         limit = self.cap if mine.alone else self.fleet_limit
@@ -91,28 +104,27 @@ class Lease(Loop):
             self.held = await database.value(SQL["take_permits"], *taken)
             permits.grant(min(self.held, self._target), valid_until)
 
+        shares_move = await holder.settle(shares, turn)
+
         # NOTIFY takes a server-wide lock, so speak only when somebody has to act.
         needs_room = self.held < self._target and mine != self._announced
-        if needs_room or (freed and self._others_short) or mine.alone != self._announced.alone:
+        if needs_room or shares_move or (freed and self._others_short) or mine.alone != self._announced.alone:
             await database.fetch(SQL["wake_fleet"])
         self._announced = mine
         self._use_changed()
         await asyncio.sleep(_SHORTEST_GAP_S)
-        contended = permits.waiting or permits.in_flight or self._others_short
+        contended = permits.waiting or permits.in_flight or self._others_short or demand.get("wants")
         return min(_POLL_WITHOUT_NOTIFY_S, self._settings.heartbeat_s) if database.behind_pooler and contended else None
 
-    def _divide(self, view: FleetView, mine: Demand) -> None:
+    def _divide(self, view: FleetView, mine: Demand, turn: int) -> None:
         runners, peers = [peer for peer in view.others if peer.role == "runner"], self.peers()
         self.cap = view.pool.cap_override or min([self._settings.llm_max_in_flight, *(peer.cap for peer in runners)])
         self.fleet_limit = min(self.cap, view.pool.allowed or self.cap)
-        demands = [
-            Demand(p.id, p.demand.get("calls", 0), p.demand.get("urgent", False), p.demand.get("alone", False))
-            for p in peers
-        ]
+        demands = [Demand(p.id, *(p.demand.get(name, 0) for name in Demand._fields[1:])) for p in peers]
         # A silent replica's permits are out of reach until its lease ends.
         stranded = sum(peer.permits for peer in runners) - sum(peer.permits for peer in peers)
         limit = self.cap if any(demand.alone for demand in [mine, *demands]) else self.fleet_limit
-        grants = divide(max(0, limit - stranded), [mine, *demands], int(view.now / self._settings.probe_s))
+        grants = divide(max(0, limit - stranded), [mine, *demands], turn)
         self._target = grants[mine.replica]
         self._others_short = any(
             peer.permits < max(demand.calls, grants[peer.id]) for peer, demand in zip(peers, demands, strict=True)
@@ -126,7 +138,8 @@ class Lease(Loop):
         elif permits.waiting:
             # Demand beyond the whole cap changes nobody's share.
             grown = min(permits.in_flight + permits.waiting, self.cap) > self._told.calls
-            if grown or (not permits.limit and permits.urgent() and not self._told.urgent):
+            borrows = self._holder.borrowed() > max(permits.limit, self._told.borrowed)
+            if grown or borrows or (not permits.limit and permits.urgent() and not self._told.urgent):
                 self.wake()
         elif self._others_short and permits.in_flight < permits.limit and self._spare_check is None:
             self._spare_check = asyncio.get_running_loop().call_later(_SPARE_CHECK_S, self._check_spare)

@@ -40,11 +40,16 @@ class Peer:
     id: str
     role: str
     permits: int
+    shares: dict[str, int]
     demand: dict[str, Any]
     lease_s: float
     cap: int
     workers: int
     silent_s: float
+
+    @property
+    def live(self) -> bool:
+        return self.silent_s < self.lease_s / 3
 
 
 @dataclass(slots=True)
@@ -90,10 +95,16 @@ class Membership:
         row = self.id, self._role, self.name, release, settings, self._tasks, self._settings.lease_s
         await self.database.fetch(SQL["join_fleet"], *row)
 
-    async def beat(self, keep: int, demand: dict[str, Any], report: dict[str, Any] | None) -> FleetView | None:
+    async def beat(
+        self, demand: dict[str, Any], report: dict[str, Any] | None, keep: int = 0, shares: dict[str, int] | None = None
+    ) -> FleetView | None:
         """Renew the lease and give up permits beyond `keep`. None: not joined yet, or declared lost."""
         self.beats += 1
-        shared = orjson.dumps(demand).decode(), None if report is None else orjson.dumps(report).decode()
+        shared = (
+            orjson.dumps(demand).decode(),
+            None if report is None else orjson.dumps(report).decode(),
+            orjson.dumps(shares or {}).decode(),
+        )
         last, self._last_beat = self._last_beat, 0.0
         answer = await self.database.value(SQL["heartbeat"], self.id, self.beats, keep, *shared)
         now = self._last_beat = time.monotonic()

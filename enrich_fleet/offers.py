@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from enrich_fleet.database import Database
 from enrich_fleet.queries import SQL
+from enrich_fleet.source import Source
+
+CHUNK = 5000
 
 
 class Offer(NamedTuple):
@@ -20,3 +23,14 @@ async def offer(database: Database, task: str, trigger: str, offers: Sequence[Of
     if not offers:
         return 0
     return len(await database.fetch(SQL["offer_rows"], task, trigger, *zip(*offers, strict=True)))
+
+
+async def offer_all(database: Database, task: str, source: Source, trigger: str, priority: int) -> tuple[int, int]:
+    """Every eligible row that is new or changed, however many. Returns how many now wait, and how many do not."""
+    added = eligible = 0
+    after = None
+    while (page := await source.page(task, after, CHUNK)).rows:
+        offers = [Offer(key, digest, priority) for key, digest in zip(page.keys or [], page.hashes or [], strict=True)]
+        added += await offer(database, task, trigger, offers)
+        eligible, after = eligible + page.eligible, page.last_key
+    return added, eligible - added

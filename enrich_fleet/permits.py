@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Callable
 
-PROBE, URGENT, ROUTINE = range(3)
+from enrich_fleet.lanes import Lane
+from enrich_fleet.turns import Turns
+
 # A worker between two jobs still counts as demand for this long, or its permit would be moved for nothing.
 _BETWEEN_JOBS_S = 0.05
 
@@ -17,7 +18,7 @@ class Permits:
         self.limit = 0
         self.valid_until = 0.0
         self._changed = changed
-        self._waiters: list[deque[asyncio.Future[None]]] = [deque(), deque(), deque()]
+        self._turns = Turns[asyncio.Future[None]]()
         self._peak, self._peak_at = 0, 0.0
 
     def grant(self, limit: int, valid_until: float) -> None:
@@ -29,15 +30,15 @@ class Permits:
         return max(recent, self.in_flight + self.waiting)
 
     def urgent(self) -> bool:
-        return bool(self._waiters[PROBE] or self._waiters[URGENT])
+        return self._turns.pressing()
 
-    async def acquire(self, rank: int) -> None:
+    async def acquire(self, lane: Lane, urgent: bool = False) -> None:
         if not self.waiting and self._has_room():
             self.in_flight += 1
             self._changed()
             return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiters[rank].append(turn)
+        self._turns.add(turn, lane, urgent)
         self.waiting += 1
         self._changed()
         try:
@@ -45,8 +46,7 @@ class Permits:
         except asyncio.CancelledError:
             if not turn.cancelled():
                 self.release()
-            elif turn in self._waiters[rank]:
-                self._waiters[rank].remove(turn)
+            elif self._turns.discard(turn, lane):
                 self.waiting -= 1
             raise
 
@@ -62,7 +62,7 @@ class Permits:
 
     def _admit(self) -> None:
         while self.waiting and self._has_room():
-            turn = next(waiters for waiters in self._waiters if waiters).popleft()
+            turn = self._turns.pop()
             self.waiting -= 1
             if not turn.cancelled():
                 self.in_flight += 1

@@ -44,6 +44,8 @@ async def migrate(
             applied = await _apply_migrations(connection)
             for task in fleet.tasks.values() if fleet else ():
                 await _register(connection, task, (sources or {}).get(task.name))
+            for schedule in fleet.schedules.values() if fleet else ():
+                await connection.execute(SQL["register_schedule"], *schedule)
     except asyncpg.InsufficientPrivilegeError as error:
         advice = "Grant this role CREATE on the database, or make it the owner of a schema named enrich."
         raise EnrichError(f"Cannot set up the enrich schema: {one_line(error)}. {advice}") from error
@@ -78,6 +80,10 @@ async def _register(connection: Any, task: Task, source: Source | None) -> None:
             "Give the task a new name. If the column was only renamed, run: "
             f"UPDATE enrich.tasks SET source = NULL WHERE name = '{task.name}'"
         )
-    view_sql = await ensure_view(connection, task, source)
-    table = orjson.dumps(asdict(task.source)).decode() if task.source else None
-    await connection.execute(SQL["register_task"], task.name, task.lane, task.version, table, view_sql)
+    await register_task(connection, task, await ensure_view(connection, task, source))
+
+
+async def register_task(connection: Any, task: Task, view_sql: str | None = None) -> None:
+    table, rules = (part and orjson.dumps(asdict(part)).decode() for part in (task.source, task.rules))
+    declared = task.name, task.lane, task.version, table, view_sql, rules, task.pool, task.keep_s
+    await connection.execute(SQL["register_task"], *declared)

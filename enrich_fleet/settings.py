@@ -63,6 +63,8 @@ class Settings(BaseSettings):
     stop_grace_s: float = Field(default=130, ge=0, le=_DAY)
     history_days: float = Field(default=30, ge=0, le=36_500)
     metrics_port: int | None = Field(default=None, ge=1, le=65_535)
+    kg_pool_memory_gen_cap: int | None = Field(default=None, ge=1, le=1_000_000)
+    kg_pool_acquisition_floor: int | None = Field(default=None, ge=0, le=1_000_000)
     console_token: SecretStr | None = None
 
     @field_validator(*_SCHEMES)

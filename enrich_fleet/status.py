@@ -11,9 +11,11 @@ from enrich_fleet import topology
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
+from enrich_fleet.lane_status import LaneStatus, PoolStatus, lanes_and_pools
 from enrich_fleet.management import broker_figures
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
+from enrich_fleet.task import LOADTEST
 from enrich_fleet.text import one_line
 
 STATES = ("pending", "queued", "running", "done", "skipped", "failed", "dead", "cancelled")
@@ -33,6 +35,9 @@ class ReplicaStatus(BaseModel):
     problem: str | None = None
     blocked: bool = False
     closed: dict[str, str] = {}
+    running: dict[str, int] = {}
+    held_back: dict[str, str] = {}
+    limits: dict[str, Any] = {}
     per_second: dict[str, float] = {}
 
 
@@ -56,6 +61,7 @@ class QueueStatus(BaseModel):
 class TaskStatus(BaseModel):
     name: str
     lane: str
+    pool: str | None
     version: str | None
     paused: bool
     states: dict[str, int]
@@ -78,6 +84,8 @@ class BrokerStatus(BaseModel):
 
 class Status(BaseModel):
     workers: int
+    hot_spare: int
+    """Workers that are kept for interactive jobs."""
     cap: int
     allowed: int
     """Below the cap while the pool is overloaded, or ramping up after an outage."""
@@ -85,6 +93,8 @@ class Status(BaseModel):
     in_flight: int
     broker: BrokerStatus
     holds: list[HoldStatus]
+    lanes: list[LaneStatus]
+    pools: list[PoolStatus]
     tasks: list[TaskStatus]
     replicas: list[ReplicaStatus]
     unknown_tasks: dict[str, int]
@@ -106,14 +116,26 @@ async def status(settings: Settings, database: Database, broker: Broker) -> Stat
     inbox = {row["task"]: row["count"] for row in await database.fetch(SQL["count_inbox"])}
     registered = await database.fetch(SQL["list_tasks"])
     tasks = [_task(row, states[row["name"]], inbox.pop(row["name"], 0), runners) for row in registered]
+    paused = {task.name for task in tasks if task.paused}
+    limits = max((runner.limits for runner in runners), key=lambda found: found.get("spare", -1), default={})
+    lanes, pools = lanes_and_pools(
+        registered,
+        {task.name: task.inbox + task.states["pending"] + task.states["queued"] for task in tasks},
+        sum((Counter(runner.running) for runner in runners), Counter()),
+        {task: rule for runner in runners for task, rule in runner.held_back.items() if task not in paused},
+        limits,
+    )
     report = Status(
         workers=workers,
+        hot_spare=limits.get("spare", 0),
         cap=cap,
         allowed=allowed,
         limited_by=_limit(workers, cap, allowed, pool["ramping"]),
         in_flight=sum(runner.in_flight for runner in runners),
         broker=await _read_broker(settings, broker, tasks, replicas),
         holds=[HoldStatus(**row) for row in await database.fetch(SQL["list_holds"])],
+        lanes=lanes,
+        pools=pools,
         tasks=tasks,
         replicas=replicas,
         unknown_tasks=inbox,
@@ -133,7 +155,8 @@ def _limit(workers: int, cap: int, allowed: int, ramping: bool) -> Literal["work
 
 
 def _replica(row: Any) -> ReplicaStatus:
-    fields = dict(row) | {"settings": orjson.loads(row["settings"]), "live": row["silent_s"] < row["lease_s"] / 3}
+    fields = dict(row) | {name: orjson.loads(row[name]) for name in ("settings", "running")}
+    fields["live"] = row["silent_s"] < row["lease_s"] / 3
     return ReplicaStatus(**orjson.loads(row["report"]) | fields)
 
 
@@ -144,6 +167,7 @@ def _task(row: Any, states: Counter[str], inbox: int, runners: list[ReplicaStatu
     return TaskStatus(
         name=row["name"],
         lane=row["lane"],
+        pool=row["pool"],
         version=row["version"],
         paused=row["paused"],
         states={state: states[state] for state in STATES},
@@ -193,12 +217,16 @@ def _waits(report: Status, task: TaskStatus, row: Any, retry_in_s: float | None)
     holds = [
         hold for hold in report.holds if hold.task == task.name or (not hold.task and (waiting or "on hold" in closed))
     ]
+    rules = sorted({runner.held_back[task.name] for runner in runners if waiting and task.name in runner.held_back})
+    if task.name == LOADTEST and not any(replica.live and replica.role == "loadtest" for replica in report.replicas):
+        return ["nothing: a load test was killed, and the next `enrich loadtest` clears what it left"]
     reasons = [
         task.paused and f"paused; `enrich resume {task.name}` continues",
         *(f'{hold.kind} hold on model "{hold.model}": {hold.reason}' for hold in holds),
+        *(() if task.paused else rules),
         row["sweep_problem"] and f"the sweep: {row['sweep_problem']}",
         (waiting or unscheduled) and report.broker.problem,
-        unscheduled and len(able) == len(runners) and "no live scheduler has this task",
+        unscheduled and len(able) == len(runners) and task.name != LOADTEST and "no live scheduler has this task",
         waiting and not runners and "no live runner has this task",
         *(f"{replica.name}: {replica.problem}" for replica in able if replica.problem and not report.broker.problem),
         states["running"]
@@ -207,10 +235,10 @@ def _waits(report: Status, task: TaskStatus, row: Any, retry_in_s: float | None)
         "a crash suspect runs alone" in closed and "a crash suspect runs alone",
         retry_in_s is not None and f"{states['failed']:,} backing off, the next for {max(0, retry_in_s):.0f} s",
     ]
-    if waiting and runners and not (task.paused or holds):
+    if waiting and runners and not (task.paused or holds or rules):
         reasons.append(
             {
-                "workers": f"a free worker: all {report.workers} are busy",
+                "workers": f"a free worker: all {report.workers - report.hot_spare} are busy",
                 "cap": f"a free permit: the cap is {report.cap}",
                 "overload": f"a free permit: the pool refuses calls, so {report.allowed} of {report.cap} are in use",
                 "ramp": f"a free permit: ramping up after an outage, at {report.allowed} of {report.cap}",

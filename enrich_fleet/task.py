@@ -9,11 +9,13 @@ from pydantic import BaseModel
 
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.job import Job
+from enrich_fleet.lanes import Lane, Pool
 from enrich_fleet.llm.shape import Shape
 from enrich_fleet.table import Table
 
 Handler = Callable[[Job], Awaitable[Any]]
 
+LOADTEST = "__loadtest__"
 _NAME = re.compile(r"[a-z0-9_-]{1,48}")
 
 
@@ -21,18 +23,28 @@ _NAME = re.compile(r"[a-z0-9_-]{1,48}")
 class Task:
     name: str
     handler: Handler
-    lane: str
-    timeout_s: float
+    rules: Lane
     source: Table | None = None
     version: str | None = None
     output: type[BaseModel] | None = None
     # Known only for an llm_task. An empty model name stands for LLM_MODEL.
     shape: Shape | None = None
+    own_pool: Pool | None = None
+    # How long its finished rows and their results are kept, for work that nobody reads later. None: for ever.
+    keep_s: float | None = None
+
+    @property
+    def lane(self) -> str:
+        return self.rules.name
+
+    @property
+    def pool(self) -> Pool | None:
+        return self.own_pool or self.rules.pool
 
 
-def check_name(name: object) -> None:
+def check_name(name: object, kind: str = "task") -> None:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise EnrichError(f"A task's name is 1 to 48 of a-z, 0-9, _ and -, so {name!r:.80} is not one.")
+        raise EnrichError(f"A {kind}'s name is 1 to 48 of a-z, 0-9, _ and -, so {name!r:.80} is not one.")
 
 
 def view_name(task: str) -> str:

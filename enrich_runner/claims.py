@@ -2,8 +2,9 @@
 
 import json
 import random
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
@@ -40,6 +41,9 @@ class Claim:
     pool_errors: int
     crashes: int
     crashed_server: bool
+    trigger: str
+    waited_s: float
+    claimed_at: float = field(default_factory=time.monotonic)
     # Why the handler cannot be given this row, as the exception that it would have raised.
     obstacle: Exception | None = None
 

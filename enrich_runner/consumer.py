@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import pamqp.frame
 from aiormq.abc import DeliveredMessage
@@ -20,6 +20,12 @@ from enrich_runner.deliveries import Delivery, Line
 Receive = Callable[[Line, Delivery, bytes, str | None], None]
 
 
+class Subscription(NamedTuple):
+    queue: str
+    # A second consumer with room for one message, which the broker prefers: it draws a job to the hot spare.
+    preferred: bool = False
+
+
 class Consumer(Loop):
     def __init__(
         self,
@@ -30,15 +36,14 @@ class Consumer(Loop):
         background: Background,
     ) -> None:
         super().__init__("consuming from RabbitMQ", self._reconcile, settings.heartbeat_s)
-        self._lines = {queue: line for line in lines for queue in topology.work_queues(line.task.name)}
+        self._lines = {subscription: line for line in lines for subscription in _subscriptions(line)}
         self._receive, self._background = receive, background
         self._stopped = stopped
         self._broker = Broker(settings, "consumer")
         # A refused declaration closes its channel, and so must not share the deliveries'.
         self._declarer = Broker(settings, "topology")
         self._channel: Any = None
-        self._consuming: dict[str, tuple[str, int]] = {}
-        self._checked: set[str] = set()
+        self._consuming: dict[Subscription, tuple[str, int]] = {}
         self._unsent: list[bytes] = []
         self._sending = False
         # In order of arrival.
@@ -60,7 +65,7 @@ class Consumer(Loop):
 
     def is_consuming(self, line: Line) -> bool:
         return (
-            any(queue in self._consuming for queue in topology.work_queues(line.task.name))
+            any(subscription in self._consuming for subscription in _subscriptions(line))
             and not self._channel.is_closed
         )
 
@@ -98,15 +103,15 @@ class Consumer(Loop):
     async def _reconcile(self) -> None:
         async with self._broker.channel() as channel:
             if channel is not self._channel:
-                self._channel, self._consuming, self._checked, self._unsent = channel, {}, set(), []
+                self._channel, self._consuming, self._unsent = channel, {}, []
                 channel.closing.add_done_callback(self._closed)
         refused = None
-        for queue, line in list(self._lines.items()):
+        for subscription, line in list(self._lines.items()):
             try:
-                await self._follow(line, queue)
+                await self._follow(line, subscription)
             except Unreachable:
                 # Last from now on, so that a queue without a leader does not keep us from all the others.
-                self._lines[queue] = self._lines.pop(queue)
+                self._lines[subscription] = self._lines.pop(subscription)
                 raise
             except EnrichError as error:  # this task's queue is wrong, which must not stop the others
                 refused = error
@@ -118,26 +123,27 @@ class Consumer(Loop):
             closing.exception()  # the next connection attempt reports what is wrong
         self.wake()
 
-    async def _follow(self, line: Line, queue: str) -> None:
-        tag, window = self._consuming.get(queue, ("", 0))
+    async def _follow(self, line: Line, subscription: Subscription) -> None:
+        queue, preferred = subscription
+        tag, window = self._consuming.get(subscription, ("", 0))
         # The broker cancels a consumer when its queue is deleted.
         cancelled = bool(tag) and tag not in self._channel.consumers
-        wanted = line.window()
+        wanted = min(line.window(), int(line.has_spare)) if preferred else line.window()
         if window == wanted and not cancelled:
             return
         if wanted:
-            await self._declarer.declare(line.task.name, again=cancelled or queue not in self._checked)
-            self._checked.add(queue)
+            await self._declarer.declare(line.task.name, again=cancelled or not tag)
         async with self._broker.channel(queue=queue) as channel:
             if channel is not self._channel:
                 return self.wake()
             if tag and not cancelled:
                 await channel.basic_cancel(tag)
-            self._consuming.pop(queue, None)
+            self._consuming.pop(subscription, None)
             if wanted:
                 await channel.basic_qos(prefetch_count=wanted)
                 deliver = functools.partial(self._deliver, line, queue == topology.urgent_queue(line.task.name))
-                self._consuming[queue] = (await channel.basic_consume(queue, deliver)).consumer_tag, wanted
+                consuming = await channel.basic_consume(queue, deliver, arguments={"x-priority": int(preferred)})
+                self._consuming[subscription] = consuming.consumer_tag, wanted
         if not wanted:
             self._stopped()
 
@@ -146,3 +152,8 @@ class Consumer(Loop):
         delivery = Delivery(message.channel, message.delivery_tag, urgent)
         self.unsettled[delivery] = None
         self._receive(line, delivery, message.body, message.header.properties.content_type)
+
+
+def _subscriptions(line: Line) -> list[Subscription]:
+    kinds = (True, False) if line.task.rules.interactive else (False,)
+    return [Subscription(queue, preferred) for queue in topology.work_queues(line.task.name) for preferred in kinds]

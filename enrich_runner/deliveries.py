@@ -28,8 +28,8 @@ class Delivery:
 
 
 class Line:
-    def __init__(self, task: Task, claimer: Claimer, workers: int) -> None:
-        self.task = task
+    def __init__(self, task: Task, claimer: Claimer, workers: int, budgets: tuple[str, ...]) -> None:
+        self.task, self.budgets = task, budgets
         self.urgent: deque[Delivery] = deque()
         self.normal: deque[Delivery] = deque()
         self.running = 0
@@ -38,6 +38,8 @@ class Line:
         # Why this replica takes none of the task's messages now, if it takes none.
         self.closed: str | None = None
         self.yielding = False
+        # It is interactive, and this replica keeps the hot spare.
+        self.has_spare = False
         # The route that stops the task while it is on hold, and how many jobs running have met that hold.
         self.needs: Route | None = None
         self.held_streak = 0
@@ -60,7 +62,8 @@ class Line:
         return delivery.claim
 
     def claim_ahead(self) -> None:
-        if self._job_s is not None:
+        # A best-effort job's turn may be far off, and until then it should not show as running.
+        if self._job_s is not None and not self.task.rules.best_effort:
             soon = min(2 * self._workers, int(self.running * _AHEAD_S / max(self._job_s, 1e-3)))
             for delivery in islice(chain(self.urgent, self.normal), soon):
                 if delivery.claim is None:
@@ -74,4 +77,6 @@ class Line:
         """The broker's prefetch for each of the task's queues. Quick jobs need more, to cover commits and acks."""
         if self.closed or self.yielding:
             return 0
-        return 4 * self._workers + 4 if self.quick else self._workers + max(1, self._workers // 4)
+        rules = self.task.rules
+        workers = min(self._workers, rules.minimum) if rules.best_effort else self._workers
+        return 4 * workers + 4 if self.quick and not rules.interactive else workers + max(1, workers // 4)

@@ -1,9 +1,11 @@
 """Give free workers to waiting deliveries, and see each job through to its commit and its ack."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Mapping
 
+from enrich_fleet.admission import NOT_INTERACTIVE
+from enrich_fleet.llm.usage import Price
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Background
 from enrich_fleet.settings import Settings
@@ -14,8 +16,10 @@ from enrich_runner.deliveries import Delivery, Line
 from enrich_runner.execution import Execution
 from enrich_runner.outcomes import Outcome
 from enrich_runner.pool import Pool
+from enrich_runner.profiler import Profiler
 from enrich_runner.recorder import Recorder
 from enrich_runner.suspects import Suspects
+from enrich_runner.workers import Workers
 
 # A handler's needs are unknown, so its task stops for a hold only when this many jobs running have met it.
 _HELD_JOBS_THAT_STOP_A_TASK = 20
@@ -23,41 +27,35 @@ _HELD_JOBS_THAT_STOP_A_TASK = 20
 _UNRECORDED_PER_WORKER = 8
 
 
-def choose(lines: Iterable[Line], running_by_lane: Counter[str]) -> Line | None:
-    """A task that runs nothing goes first, then the least busy lane, then whichever started least recently."""
-    return min(
-        (line for line in lines if line and not line.closed),
-        key=lambda line: (line.running > 0, running_by_lane[line.task.lane], line.last_started),
-        default=None,
-    )
-
-
 class Dispatcher:
     def __init__(
         self,
         settings: Settings,
-        lines: list[Line],
+        workers: Workers,
         consumer: Consumer,
         pool: Pool,
         recorder: Recorder,
         suspects: Suspects,
         fences: set[int],
+        profiler: Profiler,
+        prices: Mapping[str, Price],
+        use_changed: Callable[[], None],
     ) -> None:
-        self.lines, self.jobs = lines, Background()
-        self.busy = 0
+        self.workers, self.lines, self.jobs = workers, workers.lines, Background()
         self.executions: set[Execution] = set()
         self.stopping = False
         self.paused: set[str] = set()
         self._settings, self._consumer, self._pool, self._recorder = settings, consumer, pool, recorder
         self._suspects, self._fences = suspects, fences
-        self._running_by_lane: Counter[str] = Counter()
+        self._profiler, self._prices, self._use_changed = profiler, prices, use_changed
         self._void_fences: set[int] = set()
-        self._starts = 0
         self._top_up_due = False
 
-    def has_free_worker(self) -> bool:
-        workers = self._settings.prefetch
-        return self.busy < workers and len(self.jobs) < workers * _UNRECORDED_PER_WORKER + 32
+    def has_worker_for(self, line: Line) -> bool:
+        return self.workers.free_for(line) > 0 and self._keeps_up()
+
+    def _keeps_up(self) -> bool:
+        return len(self.jobs) < self.workers.size * _UNRECORDED_PER_WORKER + 32
 
     def add(self, line: Line, delivery: Delivery) -> None:
         line.add(delivery)
@@ -80,6 +78,10 @@ class Dispatcher:
             return "stopping"
         if line.task.name in self.paused:
             return "paused"
+        if line.task.rules.borrows and not line.task.rules.minimum:
+            return "no load test"
+        if not (line.task.rules.interactive or self.workers.allowed[NOT_INTERACTIVE]):
+            return "its only worker is the hot spare"
         if self._suspects.count:
             return "a crash suspect runs alone"
         if line.needs and self._pool.hold_on(line.needs):
@@ -121,17 +123,15 @@ class Dispatcher:
         await self.jobs.cancel()
 
     def dispatch(self) -> None:
-        for yielding in (line for line in self.lines if line.yielding and self.has_free_worker()):
+        for yielding in (line for line in self.lines if line.yielding and self.has_worker_for(line)):
             yielding.yielding = False
             self._consumer.wake()
-        while self.has_free_worker() and (line := choose(self.lines, self._running_by_lane)) is not None:
+        while self._keeps_up() and (line := self.workers.choose()) is not None:
             delivery = line.pop()
             if delivery.claim is None and delivery.channel.is_closed:  # the broker has already taken it back
                 self._consumer.ack(delivery)
                 continue
-            self._starts += 1
-            line.last_started = self._starts
-            self._count_workers(line, 1)
+            self.workers.take(line)
             self.jobs.start(self._run(line, delivery, line.claim(delivery)), name=line.task.name)
         if not self._top_up_due:
             self._top_up_due = True
@@ -142,14 +142,10 @@ class Dispatcher:
         for line in self.lines:
             if line and not (line.closed or line.yielding):
                 line.claim_ahead()
-
-    def _count_workers(self, line: Line, change: int) -> None:
-        self.busy += change
-        line.running += change
-        self._running_by_lane[line.task.lane] += change
+        self._use_changed()
 
     def _free_worker(self, line: Line) -> None:
-        self._count_workers(line, -1)
+        self.workers.free(line)
         self.dispatch()
 
     async def _run(self, line: Line, delivery: Delivery, claiming: asyncio.Future[Claim | None]) -> None:
@@ -157,7 +153,7 @@ class Dispatcher:
         if claim is None:
             self._consumer.ack(delivery)
             return self._free_worker(line)
-        execution = Execution(self._settings, self._pool, claim)
+        execution = Execution(self._settings, self._pool, claim, self._prices)
         if self.stopping or claim.fence in self._void_fences:
             execution.interrupt()
         self.executions.add(execution)
@@ -186,10 +182,13 @@ class Dispatcher:
         self._free_worker(line)
         outcome = await execution.outcome()
         self._note_hold(line, execution)
+        ended_at = time.monotonic()
         recorded = await self._finish(delivery, outcome)
         if recorded and recorded.state in ("done", "skipped", "dead"):
             line.finished += 1
-        metrics.ended(line.task, _label(recorded), execution.handler_s)
+        label = _label(recorded)
+        metrics.ended(line.task, label, execution.handler_s)
+        self._profiler.add(execution, label, time.monotonic() - ended_at if outcome.hooks else 0)
 
     def _note_hold(self, line: Line, execution: Execution) -> None:
         line.held_streak = line.held_streak + 1 if execution.held_on else 0

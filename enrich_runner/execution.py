@@ -2,19 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel
 
 from enrich_fleet import limits
-from enrich_fleet.errors import EnrichError, RowError
+from enrich_fleet.errors import EnrichError, RowError, Unavailable, Unreachable
 from enrich_fleet.job import Job
 from enrich_fleet.llm.client import LLM
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
+from enrich_fleet.llm.usage import Price
 from enrich_fleet.loops import cancel
-from enrich_fleet.permits import ROUTINE, URGENT
+from enrich_fleet.profiling.stages import Profile, current
 from enrich_fleet.settings import Settings
 from enrich_fleet.stored_json import to_json
 from enrich_runner.claims import Claim
@@ -22,28 +23,33 @@ from enrich_runner.outcomes import Outcome, after_call, after_error
 from enrich_runner.pool import Failed, Held, Pool
 from enrich_runner.routes import Route
 
+_SHORTEST_CALL_S = 0.01
+
 
 class Execution:
-    def __init__(self, settings: Settings, pool: Pool, claim: Claim) -> None:
+    def __init__(self, settings: Settings, pool: Pool, claim: Claim, prices: Mapping[str, Price]) -> None:
         self.claim = claim
         self.calls_made = 0
         self.calls_waiting = self._calls_open = 0
-        self.handler_s = 0.0
+        # The time that it held a worker, and that less its waits for a permit.
+        self.handler_s = self.run_s = 0.0
+        self.profile: Profile | None = None
         self.had_pool_alone = False
         self.held_on: Route | None = None
         self._settings, self._pool = settings, pool
-        llm = LLM(self._call, settings.llm_model, settings.embed_model)
+        llm = LLM(self._call, settings.llm_model, settings.embed_model, prices)
+        self.usage = llm.usage
         self._job = Job(claim.task.name, claim.key, claim.row, claim.payload, claim.attempts + 1, llm)
         self._running: asyncio.Task[Any] | None = None
         self._callers: set[asyncio.Task[Any]] = set()
-        self._started_at = self._waiting_since = self._waited_s = 0.0
         self.interrupted = self._timed_out = False
         self._error: BaseException | None = None
         self._result: str | None = None
 
     async def run_handler(self) -> None:
         """The part that holds a worker. Whatever the handler raises is kept for `outcome`."""
-        self._started_at = time.monotonic()
+        profile = self.profile = Profile()
+        current.set(profile)
         task = self._running = asyncio.current_task()
         assert task
         try:
@@ -56,7 +62,7 @@ class Execution:
             self._error = error
         finally:
             self._running = None
-            self.handler_s = time.monotonic() - self._started_at
+            self.handler_s, self.run_s = time.monotonic() - profile.started_at, profile.run_s()
         while task.cancelling():
             task.uncancel()
         if self._callers:  # left behind by a gather that failed early
@@ -71,25 +77,28 @@ class Execution:
 
     def has_spent_nothing(self) -> bool:
         """It has not begun, or is still waiting for its first permit, so handing it back wastes no GPU time."""
-        return not self._started_at or (self.calls_waiting > 0 and not self.calls_made)
+        return self.profile is None or (self.calls_waiting > 0 and not self.calls_made)
 
-    def enforce_timeout(self, now: float) -> None:
-        # An open call is left to its own deadline, where a hung pool can be told from a slow row.
-        if self._running and not self._calls_open and self._is_overdue(now):
+    def was_turned_away(self) -> bool:
+        return self.held_on is not None or (self.interrupted and not self._timed_out)
+
+    def enforce_timeout(self) -> None:
+        # An open call has the same deadline, and fails as a call: a hung pool must be told from a slow row.
+        if self._running and not self._calls_open and self._time_left_s() <= 0:
             self._timed_out |= not self.interrupted
             self.interrupt()
 
-    def _is_overdue(self, now: float) -> bool:
-        counted_until = self._waiting_since if self.calls_waiting else now
-        return counted_until - self._started_at - self._waited_s > self.claim.task.timeout_s
+    def _time_left_s(self) -> float:
+        assert self.profile
+        return self.claim.task.rules.timeout_s - self.profile.run_s()
 
     def _overdue_error(self) -> RowError:
         task = self.claim.task
-        return RowError("job_timeout", f"the handler ran past the {task.timeout_s:g} s of lane {task.lane}")
+        return RowError("job_timeout", f"the handler ran past the {task.rules.timeout_s:g} s of lane {task.lane}")
 
     async def outcome(self) -> Outcome:
         outcome = await self._decide()
-        outcome.usage = self._job.llm.usage
+        outcome.usage = self.usage
         return outcome
 
     async def _decide(self) -> Outcome:
@@ -107,7 +116,12 @@ class Execution:
                 # Behind the task's other rows, which may need another model or none.
                 return Outcome(claim, "pending", wait_s=settings.probe_s)
             if isinstance(link, Failed):
-                return after_call(settings, claim, link.fault, await link.verdict, self.had_pool_alone)
+                outcome = after_call(settings, claim, link.fault, await link.verdict, self.had_pool_alone)
+                if outcome.cause == "timeout" and self.run_s >= claim.task.rules.timeout_s * 0.9:
+                    outcome.cause, outcome.error = "job_timeout", f"{self._overdue_error()}, during a call"
+                return outcome
+            if isinstance(link, Unreachable):
+                return after_error(settings, claim, Unavailable(str(link)))
             if isinstance(link, RowError):
                 return after_error(settings, claim, link)
         return after_error(settings, claim, error)
@@ -116,32 +130,37 @@ class Execution:
         caller = asyncio.current_task()
         if self._running is None or caller is None:
             raise EnrichError("job.llm works only until the handler returns: no transaction may wait for the model")
-        if self._is_overdue(time.monotonic()):
+        if self._time_left_s() <= 0:
             raise self._overdue_error()
         route = self._pool.route(self.claim.task, shape)
         if caller is not self._running:
             self._callers.add(caller)
         try:
-            await self._wait_for_permit(route)
-            self.calls_made += 1
-            self._calls_open += 1
+            self._count_calls(1, 0)
             try:
-                return await self._pool.send(route, shape, content)
+                await self._pool.admit(route, self.claim.priority <= 1)
             finally:
-                self._calls_open -= 1
+                self._count_calls(-1, 0)
+            self.calls_made += 1
+            self._count_calls(0, 1)
+            try:
+                return await self._pool.send(route, shape, content, max(self._time_left_s(), _SHORTEST_CALL_S))
+            except Failed as failed:
+                self.usage.add_failure(failed.fault.may_have_run, failed.fault.cost)
+                raise
+            except (RowError, asyncio.CancelledError):
+                self.usage.add_failure(True, None)
+                raise
+            finally:
+                self._count_calls(0, -1)
         finally:
             self._callers.discard(caller)
 
-    async def _wait_for_permit(self, route: Route) -> None:
-        if not self.calls_waiting:
-            self._waiting_since = time.monotonic()
-        self.calls_waiting += 1
-        try:
-            await self._pool.admit(route, URGENT if self.claim.priority <= 1 else ROUTINE)
-        finally:
-            self.calls_waiting -= 1
-            if not self.calls_waiting:
-                self._waited_s += time.monotonic() - self._waiting_since
+    def _count_calls(self, waiting: int, opened: int) -> None:
+        assert self.profile
+        self.calls_waiting += waiting
+        self._calls_open += opened
+        self.profile.stall(self.calls_waiting > 0 and not self._calls_open)
 
 
 def _encode(result: Any, output: type[BaseModel] | None) -> str | None:

@@ -17,7 +17,7 @@ def yield_to_idle(settings: Settings, dispatcher: Dispatcher, consumer: Consumer
     waited_since = time.monotonic() - settings.heartbeat_s / 2
     for line in dispatcher.lines:
         waiting = any(queue and queue[0].received_at < waited_since for queue in (line.urgent, line.normal))
-        if waiting and line.task.name in wanted_elsewhere and not dispatcher.has_free_worker():
+        if waiting and line.task.name in wanted_elsewhere and not dispatcher.has_worker_for(line):
             line.yielding = True
             consumer.wake()
 

@@ -9,7 +9,7 @@ from enrich_fleet import limits
 from enrich_fleet.errors import RowError, Skip, Unavailable
 from enrich_fleet.job import CommitHook
 from enrich_fleet.llm.faults import CallFailed, Sign
-from enrich_fleet.llm.reply import Usage
+from enrich_fleet.llm.usage import Usage
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import excerpt
 from enrich_runner.claims import Claim, Gone

@@ -70,7 +70,7 @@ class Pool:
         holds = self._lease.view.holds
         return holds.get(route.model_scope) or holds.get(route.own_scope)
 
-    async def admit(self, route: Route, rank: int) -> None:
+    async def admit(self, route: Route, urgent: bool) -> None:
         """Wait for a permit, which `send` then releases. Raises Held."""
         permits = self._lease.permits
         while True:
@@ -79,19 +79,19 @@ class Pool:
                 raise Held(route, hold)
             route.open += 1
             try:
-                await permits.acquire(rank)
+                await permits.acquire(route.task.rules, urgent)
             finally:
                 route.open -= 1
             if route.may_call.is_set() and not self.hold_on(route):
                 return
             permits.release()
 
-    async def send(self, route: Route, shape: Shape, content: list[Any]) -> Reply:
+    async def send(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
         task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
         route.open += 1
         keep_permit_s = 0.0
         try:
-            reply = await self._gateway.send(task.name, task.lane, shape, content)
+            reply = await self._gateway.send(task.name, task.lane, shape, content, within_s)
         except CallFailed as fault:
             metrics.called(task, fault.sign.value, time.monotonic() - started_at, None)
             if fault.sign is Sign.OVERLOADED:

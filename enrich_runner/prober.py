@@ -19,9 +19,9 @@ from enrich_fleet.llm.shape import Shape
 from enrich_fleet.logs import log
 from enrich_fleet.loops import running
 from enrich_fleet.membership import Hold, Scope
-from enrich_fleet.permits import PROBE
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import excerpt
+from enrich_fleet.turns import PROBES
 from enrich_runner import SQL
 from enrich_runner.routes import Route
 from enrich_runner.throttle import Throttle
@@ -115,7 +115,7 @@ class Prober:
 
     async def _probe(self, route: Route, shape: Shape) -> CallFailed | None:
         content = [_QUESTION] if shape.embedding else [{"role": "user", "content": _QUESTION}]
-        await self._lease.permits.acquire(PROBE)
+        await self._lease.permits.acquire(PROBES)
         try:
             with contextlib.suppress(RowError):  # an oversized reply is still a reply
                 await self._gateway.send(route.task.name, route.task.lane, shape, content)

@@ -82,7 +82,7 @@ class Recorder:
 
 async def _run_hooks(outcome: Outcome, connection: Any) -> None:
     try:
-        async with asyncio.timeout(outcome.claim.task.timeout_s):
+        async with asyncio.timeout(outcome.claim.task.rules.timeout_s):
             for hook in outcome.hooks:
                 await hook(connection)
     except (OSError, SystemExit, asyncio.CancelledError) as error:

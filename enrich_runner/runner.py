@@ -11,6 +11,7 @@ from collections import deque
 from typing import Any
 
 from enrich_fleet import topology
+from enrich_fleet.admission import Policy
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
@@ -18,6 +19,7 @@ from enrich_fleet.fleet import Fleet
 from enrich_fleet.lease import Lease
 from enrich_fleet.listener import FLEET, Listener
 from enrich_fleet.llm.gateway import Gateway, require_llm
+from enrich_fleet.loadtest_task import loadtest_task
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Background, Loop, persist
 from enrich_fleet.membership import FleetView, Membership
@@ -25,6 +27,7 @@ from enrich_fleet.metrics import serving
 from enrich_fleet.settings import Settings
 from enrich_fleet.source import Source
 from enrich_fleet.startup import prepare
+from enrich_fleet.task import LOADTEST
 from enrich_runner import SQL, hoarding, metrics
 from enrich_runner.claims import Claimer
 from enrich_runner.consumer import Consumer
@@ -32,9 +35,12 @@ from enrich_runner.deliveries import Line
 from enrich_runner.dispatcher import Dispatcher
 from enrich_runner.intake import Intake
 from enrich_runner.pool import Pool
+from enrich_runner.profiler import Profiler
 from enrich_runner.recorder import HOOK_CONNECTIONS, Recorder
+from enrich_runner.shares import Shares
 from enrich_runner.suspects import Suspects
 from enrich_runner.watchdog import Watchdog
+from enrich_runner.workers import Workers
 
 _LAST_WRITES_S = 5
 _RATE_WINDOW_S = 60
@@ -55,7 +61,8 @@ async def run_runner(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> N
                 sources = await prepare(database, broker, fleet, stop)
             if sources is not None:
                 runner = Runner(settings, fleet, database, gateway, sources)
-                await runner.run(stop)
+                async with fleet.connections.pooled(settings):
+                    await runner.run(stop)
 
 
 class Runner:
@@ -64,32 +71,49 @@ class Runner:
     ) -> None:
         self._settings, self._database = settings, database
         background = self._background = Background()
-        member = self._member = Membership(settings, "runner", fleet.tasks)
-        lease = self._lease = Lease(
-            settings, member, hungry=self._hungry, report=self._report, on_view=self._see, rejoin=self._rejoin
-        )
+        member = self._member = Membership(settings, "runner", [*fleet.tasks, LOADTEST])
+        lease = self._lease = Lease(settings, member, self)
         pool = self._pool = Pool(settings, database, member.id, lease, gateway, background)
         # The fencing tokens of every row that this replica has claimed, or is claiming.
         self._fences: set[int] = set()
+        tasks = [*fleet.tasks.values(), loadtest_task(0, lease.permits)]
+        policy = Policy(tasks, fleet.shard_writers, settings.kg_pool_memory_gen_cap, settings.kg_pool_acquisition_floor)
         lines = []
-        for name, task in fleet.tasks.items():
-            claimer = Claimer(database, member.id, task, sources.get(name), self._fences, background)
-            lines.append(line := Line(task, claimer, settings.prefetch))
+        for task, budgets in zip(tasks, policy.budgets().values(), strict=True):
+            claimer = Claimer(database, member.id, task, sources.get(task.name), self._fences, background)
+            lines.append(line := Line(task, claimer, settings.prefetch, budgets))
             line.closed = "starting"
             if task.shape:
                 line.needs = pool.route(task, task.shape._replace(model=task.shape.model or settings.llm_model or ""))
+        self._loadtest = lines[-1]
+        workers = self._workers = Workers(settings.prefetch, lines)
+        self._shares, self._profiler = (
+            Shares(policy, workers, member, lease.wake, settings.heartbeat_s),
+            Profiler(database),
+        )
         consumer = self._consumer = Consumer(
             settings, lines, lambda *message: intake.receive(*message), lambda: dispatcher.return_unwanted(), background
         )
         recorder, suspects = Recorder(settings, database, background), Suspects(settings, database, lease)
-        dispatcher = self._dispatcher = Dispatcher(settings, lines, consumer, pool, recorder, suspects, self._fences)
+        dispatcher = self._dispatcher = Dispatcher(
+            settings,
+            workers,
+            consumer,
+            pool,
+            recorder,
+            suspects,
+            self._fences,
+            self._profiler,
+            fleet.prices,
+            self._shares.use_changed,
+        )
         intake = Intake(database, sources, consumer, dispatcher, background)
         self._watchdog = Watchdog(settings, fleet, member, lease)
         self._finished: deque[tuple[float, list[int]]] = deque()
         self._announced = False
 
         metrics.WORKERS.set(settings.prefetch)
-        metrics.BUSY_WORKERS.set_function(lambda: dispatcher.busy)
+        metrics.BUSY_WORKERS.set_function(lambda: workers.busy)
         metrics.IN_FLIGHT.set_function(lambda: lease.permits.in_flight)
         metrics.PERMITS.set_function(lambda: lease.held)
         metrics.CAP.set_function(lambda: lease.cap)
@@ -105,6 +129,7 @@ class Runner:
                 self._lease,
                 Listener(self._database, FLEET, self._lease.wake, settings.lease_s),
                 self._consumer,
+                self._profiler,
                 Loop("watching jobs", self._watch_jobs, settings.heartbeat_s),
                 Loop("growing the permits", self._pool.throttle.grow, settings.heartbeat_s / 2),
                 Loop("checking claims", self._return_forgotten, settings.lease_s),
@@ -118,7 +143,7 @@ class Runner:
     async def _drain(self) -> None:
         """Heartbeats go on throughout, so that the fleet keeps counting our calls."""
         dispatcher = self._dispatcher
-        log.info("stopping", running=dispatcher.busy, grace_s=self._settings.stop_grace_s)
+        log.info("stopping", running=self._workers.busy, grace_s=self._settings.stop_grace_s)
         dispatcher.stopping = True
         dispatcher.review()
         deadline = time.monotonic() + self._settings.stop_grace_s
@@ -138,25 +163,51 @@ class Runner:
             return self._watchdog.problem or self._consumer.deaf()
         return None if self._member.in_touch() else self._lease.problem or "no heartbeat has reached Postgres"
 
-    def _see(self, view: FleetView) -> None:
+    def see(self, view: FleetView) -> None:
         self._pool.see(view)
         self._dispatcher.paused = view.paused
+        self._lend(sum(peer.demand.get("borrows", 0) for peer in view.others if peer.live))
         self._dispatcher.review()
         wanted_elsewhere = {task for peer in self._lease.peers() for task in peer.demand.get("hungry", ())}
         hoarding.yield_to_idle(self._settings, self._dispatcher, self._consumer, wanted_elsewhere)
 
-    async def _rejoin(self) -> None:
+    def _lend(self, borrowed: int) -> None:
+        """A load test's heartbeat says how many workers and permits it borrows."""
+        if borrowed != self._loadtest.task.rules.minimum:
+            self._loadtest.task = loadtest_task(borrowed, self._lease.permits)
+            self._shares.policy = self._shares.policy._replace(tasks=[line.task for line in self._workers.lines])
+            self._consumer.wake()
+            for execution in self._dispatcher.executions if not borrowed else ():
+                if execution.claim.task.name == LOADTEST and not execution.calls_made:
+                    execution.interrupt()
+
+    def borrowed(self) -> int:
+        return self._loadtest.running
+
+    def shares(self) -> dict[str, int]:
+        return self._shares.keep()
+
+    async def settle(self, shares: dict[str, int], turn: int) -> bool:
+        kept_spare = [line.has_spare for line in self._workers.lines]
+        runners = [peer for peer in self._lease.view.others if peer.role == "runner"]
+        must_tell = await self._shares.settle(shares, runners, turn)
+        if kept_spare != [line.has_spare for line in self._workers.lines]:
+            self._consumer.wake()
+        self._dispatcher.review()
+        return must_tell
+
+    async def rejoin(self) -> None:
         """The fleet has given our permits and rows to others, so our open calls are beyond the cap."""
         log.warning("this replica was declared lost; it drops its running jobs and joins again")
+        self._shares.forfeit()
         self._dispatcher.drop_claims()
         await asyncio.sleep(self._settings.heartbeat_s / 10)  # for their sockets to close
         await self._member.join()
         self._dispatcher.drop_claims()  # what was claimed meanwhile had no owner, and may have been rescued
 
     async def _watch_jobs(self) -> None:
-        now = time.monotonic()
         for execution in self._dispatcher.executions:
-            execution.enforce_timeout(now)
+            execution.enforce_timeout()
         hoarding.settle_old(self._settings, self._dispatcher, self._consumer)
         self._dispatcher.dispatch()
         if not self._announced and self._lease.view.now:
@@ -172,13 +223,15 @@ class Runner:
     async def _return_forgotten(self) -> None:
         await self._database.fetch(SQL["return_forgotten"], self._member.id, list(self._fences), self._settings.lease_s)
 
-    def _hungry(self) -> list[str]:
-        """The tasks that this replica could start a job of right now."""
-        if not self._dispatcher.has_free_worker() or self._consumer.deaf():
-            return []
-        return [line.task.name for line in self._dispatcher.lines if not line.closed]
+    def demand(self) -> dict[str, Any]:
+        # Hungry: it has a worker for the task, and no job of it.
+        lines = [] if self._consumer.deaf() else self._workers.lines
+        hungry = [
+            line.task.name for line in lines if not (line or line.closed) and self._dispatcher.has_worker_for(line)
+        ]
+        return self._shares.tell() | {"hungry": hungry}
 
-    def _report(self) -> dict[str, Any]:
+    def report(self) -> dict[str, Any]:
         lines, now = self._dispatcher.lines, time.monotonic()
         self._finished.append((now, [line.finished for line in lines]))
         # The window starts at the last sample before any work, so that a fresh backlog's rate is right at once.
@@ -189,10 +242,13 @@ class Runner:
         since, before = self._finished[0]
         rates = {line.task.name: line.finished - count for line, count in zip(lines, before, strict=True)}
         return {
-            "busy": self._dispatcher.busy,
+            "busy": self._workers.busy,
             "in_flight": self._lease.permits.in_flight,
             "problem": self._consumer.deaf(),
             "closed": {line.task.name: line.closed for line in lines if line.closed},
+            "limits": self._shares.limits._asdict(),
+            "held_back": self._shares.held_back(),
+            "finished": {line.task.name: line.finished for line in lines if line.finished},
             "per_second": {task: count / (now - since) for task, count in rates.items() if count},
             "unclaimed": {
                 topology.queue_for(line.task.name, priority): sum(delivery.claim is None for delivery in queue)

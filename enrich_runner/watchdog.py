@@ -4,6 +4,7 @@ Without that, a slow synchronous handler would lose its row and be run again on 
 """
 
 import asyncio
+import math
 import os
 import threading
 import time
@@ -61,7 +62,8 @@ class Watchdog:
         if self.problem is None:
             log.warning("a handler is blocking the event loop; move its slow part to asyncio.to_thread", task=name)
         self.problem = f'task "{name}" is blocking the event loop'
-        if self._blocked_s > (task.timeout_s if task else max(t.timeout_s for t in self._fleet.tasks.values())):
+        lanes = [task.rules] if task else [task.rules for task in self._fleet.tasks.values()]
+        if self._blocked_s > max((lane.timeout_s for lane in lanes), default=math.inf):
             log.error("the handler is still blocking past its timeout, so the runner exits", task=name)
             os._exit(1)
         beats, permits = self._member.beats, self._lease.permits

@@ -1,4 +1,4 @@
-"""Delete old attempt history, raw replies and junk. Results and dead rows are never touched."""
+"""Delete old attempt history, junk and profiles, and the finished rows of tasks that set keep_s."""
 
 from enrich_fleet.database import Database
 from enrich_fleet.loops import Loop
@@ -15,4 +15,5 @@ class Pruner(Loop):
 
     async def _prune(self) -> float | None:
         deleted = await self._database.value(SQL["prune_history"], self._keep_s, _BATCH)
+        deleted += await self._database.value(SQL["prune_finished"], _BATCH)
         return 0.1 if deleted >= _BATCH else None

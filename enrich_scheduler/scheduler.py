@@ -16,10 +16,12 @@ from enrich_fleet.settings import Settings
 from enrich_fleet.source import Source
 from enrich_fleet.startup import prepare
 from enrich_scheduler import SQL, metrics
+from enrich_scheduler.compactor import Compactor
 from enrich_scheduler.pruner import Pruner
 from enrich_scheduler.relay import Folder, Publisher
 from enrich_scheduler.rescuer import JobRescuer, MessageRescuer
 from enrich_scheduler.sweeper import Sweeper
+from enrich_scheduler.ticker import Ticker
 
 
 async def run_scheduler(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> None:
@@ -67,8 +69,11 @@ class Scheduler:
             JobRescuer(settings, database, publisher.wake),
             self._queue_check,
             Pruner(settings, database),
+            Compactor(settings, database),
             *self._sweepers.values(),
         ]
+        if self._fleet.schedules:
+            loops.append(Ticker(settings, database, list(self._fleet.schedules), publisher.wake))
         if settings.metrics_port:
             loops.append(Loop("counting rows", functools.partial(metrics.refresh, database), settings.lease_s / 3))
         return loops
@@ -81,8 +86,9 @@ class Scheduler:
 
     async def _beat(self) -> float | None:
         blocked = await self._relay_broker.blocked()
-        report = {"blocked": blocked, "problem": self._publisher.problem or self._queue_check.problem}
-        if await self.member.beat(0, {}, report) is None:
+        problem = self._publisher.problem or self._queue_check.problem
+        report = {"blocked": blocked, "problem": problem, "schedules": list(self._fleet.schedules)}
+        if await self.member.beat({}, report) is None:
             await self.member.join()
             return 0
         others = {row[0] for row in await self.member.database.fetch(SQL["tasks_led_by_others"], self.member.id)}

@@ -20,7 +20,7 @@ DOCS = Table("docs", key="id", columns=["title", "body"])
 
 
 def test_the_public_names():
-    assert enrich_fleet.__all__ == ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable"]
+    assert enrich_fleet.__all__ == ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable", "stage"]
 
 
 @pytest.mark.parametrize(
@@ -221,23 +221,6 @@ async def test_the_latest_payload_wins_over_one_that_came_during_the_run(rig):
     rig.start("scheduler")
     await until(lambda: rig.value("SELECT result = '3' FROM enrich.ping"))
     assert rig.prompts() == ["1", "3"]
-
-
-async def test_the_lane_timeout_charges_a_stuck_handler_but_leaves_an_open_call_to_finish(rig):
-    rig.app("""
-        import enrich_fleet.lanes
-        enrich_fleet.lanes.TIMEOUTS_S["enrichment"] = 1
-        @fleet.task("slow", source=docs)
-        async def slow(job):
-            return await (asyncio.sleep(3600) if job.key == "1" else job.llm.chat("hello"))
-    """)
-    await rig.docs(2)
-    answer = rig.gate()
-    rig.fleet()
-    await rig.reaches(dead=1, running=1)
-    answer.set()
-    await rig.reaches(dead=1, done=1)
-    assert await rig.ledger("cause, attempts") == [("job_timeout", 3), (None, 0)]
 
 
 async def test_a_return_annotation_types_the_view_and_checks_the_value(rig):

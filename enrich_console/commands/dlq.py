@@ -60,8 +60,9 @@ def replay(
 
 
 def _show_replayed(result: "Replayed") -> None:
+    from enrich_console.render import say_if_unpublished
+
     print(f"{'Would replay' if result.dry_run else 'Replayed'} {result.replayed:,} rows.")
     if result.exhausted:
         print(f"{result.exhausted:,} stay dead: they have used up DLQ_MAX_REPLAYS. --force replays them too.")
-    if result.broker_problem:
-        print(f"They are recorded, and a scheduler will publish them later: {result.broker_problem}")
+    say_if_unpublished(result.broker_problem)

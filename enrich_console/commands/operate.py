@@ -103,15 +103,14 @@ def _register_if_new(settings: "Settings", task: str) -> None:
 
 
 def _show_enqueued(result: "Enqueued") -> None:
-    from enrich_console.render import say
+    from enrich_console.render import say, say_if_unpublished
 
     say(f"Enqueued {result.enqueued:,} rows of {result.task}.")
     if result.unchanged:
         say(f"{result.unchanged:,} are already under way, or have finished on the same input.")
     if result.missing:
         say(f"{len(result.missing):,} keys have no eligible row: {', '.join(result.missing[:10])}")
-    if result.broker_problem:
-        say(f"They are recorded, and a scheduler will publish them later: {result.broker_problem}")
+    say_if_unpublished(result.broker_problem)
 
 
 @commands.command()

@@ -1,7 +1,7 @@
 """`job.llm`: chat and embeddings for a handler."""
 
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import orjson
@@ -10,8 +10,9 @@ from pydantic import BaseModel
 from enrich_fleet import limits
 from enrich_fleet.errors import RowError
 from enrich_fleet.llm import answers
-from enrich_fleet.llm.reply import Reply, Usage
+from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape, json_schema
+from enrich_fleet.llm.usage import Price, Usage
 from enrich_fleet.text import storable
 
 M = TypeVar("M", bound=BaseModel)
@@ -20,11 +21,13 @@ Send = Callable[[Shape, list[Any]], Awaitable[Reply]]
 
 
 class LLM:
-    __slots__ = ("_chat_model", "_embed_model", "_send", "usage")
+    __slots__ = ("_chat_model", "_embed_model", "_prices", "_send", "usage")
 
-    def __init__(self, send: Send, chat_model: str | None, embed_model: str | None) -> None:
+    def __init__(
+        self, send: Send, chat_model: str | None, embed_model: str | None, prices: Mapping[str, Price]
+    ) -> None:
         self._send, self._chat_model, self._embed_model = send, chat_model or "", embed_model or ""
-        self.usage = Usage()
+        self._prices, self.usage = prices, Usage()
 
     @overload
     async def chat(
@@ -66,11 +69,14 @@ class LLM:
 
         for repairing in (False, True):
             reply = await self._send(shape, messages)
-            self.usage.add(reply)
+            tokens = self.usage.add(reply, self._prices.get(shape.model))
             self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
+            self.usage.wasted_tokens += tokens  # until the answer proves good
             content = answers.finished_content(reply, size)
             try:
-                return answers.parse(content, output) if output else answers.plain_text(content)
+                answer = answers.parse(content, output) if output else answers.plain_text(content)
+                self.usage.wasted_tokens -= tokens
+                return answer
             except ValueError as invalid:
                 if repairing:
                     raise RowError("invalid_answer", str(invalid), raw_reply=reply.text()) from invalid
@@ -90,9 +96,10 @@ class LLM:
         if not texts:
             return []
         _checked_size(texts)
-        reply = await self._send(Shape(model or self._embed_model, embedding=True), [storable(t) for t in texts])
-        self.usage.add(reply)
-        self.usage.model = self.usage.model or model or self._embed_model
+        shape = Shape(model or self._embed_model, embedding=True)
+        reply = await self._send(shape, [storable(text) for text in texts])
+        self.usage.add(reply, self._prices.get(shape.model))
+        self.usage.model = self.usage.model or shape.model
         return answers.vectors(reply, len(texts))
 
 

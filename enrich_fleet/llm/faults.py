@@ -36,6 +36,11 @@ class CallFailed(EnrichError):
     def __init__(self, sign: Sign, message: str, raw_reply: str | None = None, retry_after: float | None = None):
         super().__init__(message)
         self.sign, self.raw_reply, self.retry_after = sign, raw_reply, retry_after
+        self.cost: float | None = None
+
+    @property
+    def may_have_run(self) -> bool:
+        return self.sign in (Sign.UNCLEAR, Sign.TIMEOUT, Sign.NOT_AN_ANSWER, Sign.DROPPED)
 
 
 # In order: the first match wins.

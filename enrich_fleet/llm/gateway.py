@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import functools
+import math
 from typing import Any, Self
 
 import aiohttp
@@ -15,6 +16,7 @@ from enrich_fleet.errors import EnrichError, RowError
 from enrich_fleet.llm.faults import CallFailed, Sign, classify
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
+from enrich_fleet.llm.usage import reported_cost
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import one_line
 
@@ -46,7 +48,7 @@ class Gateway:
                 "content-type": "application/json",
                 "user-agent": "enrich-fleet",
                 # LiteLLM does not end a call when we hang up, and retries twice: both would be calls beyond the cap.
-                "x-litellm-timeout": f"{settings.llm_timeout_s * 0.95:g}",
+                "x-litellm-timeout": _proxy_timeout(settings.llm_timeout_s),
                 "x-litellm-num-retries": "0",
             }
         )
@@ -59,25 +61,35 @@ class Gateway:
         path = base.path.rstrip("/") + ("/embeddings" if embedding else "/chat/completions")
         return base.copy_with(path=path, userinfo=b""), headers
 
-    async def send(self, task: str, lane: str, shape: Shape, content: list[Any]) -> Reply:
+    async def send(self, task: str, lane: str, shape: Shape, content: list[Any], within_s: float = math.inf) -> Reply:
         """Raises CallFailed. The socket is closed by the time a timeout or a cancellation comes out."""
         if not shape.model:
             raise CallFailed(Sign.CONFIGURATION, f"{'EMBED_MODEL' if shape.embedding else 'LLM_MODEL'} is not set")
         url, headers = self._target(task, lane, shape.embedding)
         body = orjson.dumps(shape.body(content))
         request = httpx.Request("POST", url, headers=headers, content=body, extensions=self._extensions)
+        timeout_s = min(within_s, self._settings.llm_timeout_s)
+        if timeout_s == within_s:
+            request.headers["x-litellm-timeout"] = _proxy_timeout(timeout_s)
         try:
-            async with asyncio.timeout(self._settings.llm_timeout_s):
+            async with asyncio.timeout(timeout_s):
                 response = await self._transport.handle_async_request(request)
                 raw = await _read(response)
         except TimeoutError:
-            raise CallFailed(Sign.TIMEOUT, f"no whole reply within {self._settings.llm_timeout_s:g} s") from None
+            raise CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s") from None
         except (httpx.HTTPError, aiohttp.ClientError) as error:
             refused = isinstance(error.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
             raise CallFailed(Sign.REFUSED if refused else Sign.DROPPED, one_line(error)) from error
+        cost = reported_cost(response.headers)
         if response.status_code == 200 and (data := _parse(raw, "data" if shape.embedding else "choices")):
-            return Reply(data, raw)
-        raise classify(response.status_code, response.headers, raw.decode(errors="replace"))
+            return Reply(data, raw, cost)
+        fault = classify(response.status_code, response.headers, raw.decode(errors="replace"))
+        fault.cost = cost
+        raise fault
+
+
+def _proxy_timeout(ours_s: float) -> str:
+    return f"{ours_s * 0.95:g}"
 
 
 def require_llm(settings: Settings, task: str, shape: Shape) -> None:

@@ -2,6 +2,9 @@
 CREATE TABLE enrich.tasks (
     name text PRIMARY KEY CHECK (name ~ '^[a-z0-9_-]{1,48}$'),
     lane text NOT NULL,
+    lane_rules jsonb NOT NULL,
+    pool text,
+    keep_s double precision,
     version text,
     source jsonb,
     view_sql text,
@@ -24,6 +27,8 @@ CREATE TABLE enrich.task_state (
     cause text,
     priority smallint NOT NULL DEFAULT 2,
     trigger text NOT NULL DEFAULT 'manual',
+    -- The schedule whose tick it is.
+    schedule text,
     payload jsonb,
     input_hash bytea,
     -- The source row was deleted, or no longer passes the task's filter.
@@ -62,6 +67,8 @@ CREATE INDEX task_state_queued ON enrich.task_state (task, queued_at) WHERE stat
 CREATE INDEX task_state_running ON enrich.task_state (replica) WHERE state = 'running';
 CREATE INDEX task_state_dead ON enrich.task_state (task, id) WHERE state = 'dead';
 CREATE INDEX task_state_gone ON enrich.task_state (task, target_key) WHERE gone;
+CREATE INDEX task_state_ticks ON enrich.task_state (schedule)
+    WHERE schedule IS NOT NULL AND state IN ('pending', 'queued', 'running', 'failed');
 
 CREATE TABLE enrich.results (
     task text COLLATE "C" NOT NULL,
@@ -125,7 +132,7 @@ CREATE TABLE enrich.junk (
 -- One row per live process. The permits of all rows never add up to more than the cap.
 CREATE TABLE enrich.replicas (
     id uuid PRIMARY KEY,
-    role text NOT NULL CHECK (role IN ('runner', 'scheduler')),
+    role text NOT NULL CHECK (role IN ('runner', 'scheduler', 'loadtest')),
     name text NOT NULL,
     version text NOT NULL,
     settings jsonb NOT NULL,
@@ -135,10 +142,13 @@ CREATE TABLE enrich.replicas (
     seen_at timestamptz NOT NULL DEFAULT now(),
     beat bigint NOT NULL DEFAULT 0,
     permits integer NOT NULL DEFAULT 0 CHECK (permits >= 0),
+    -- Its part of each worker budget.
+    shares jsonb NOT NULL DEFAULT '{}',
     -- What other replicas act on, and what only operators read.
     demand jsonb NOT NULL DEFAULT '{}',
     report jsonb NOT NULL DEFAULT '{}'
 ) WITH (fillfactor = 30);
+CREATE UNIQUE INDEX replicas_one_loadtest ON enrich.replicas (role) WHERE role = 'loadtest';
 
 -- One row. `allowed` is below the cap while the pool is overloaded or just back from an outage.
 CREATE TABLE enrich.pool (
@@ -165,6 +175,32 @@ CREATE TABLE enrich.holds (
     PRIMARY KEY (model, task, output),
     CHECK ((kind IS NULL) = (reason IS NULL))
 );
+
+-- next_at is NULL until a scheduler has worked it out.
+CREATE TABLE enrich.schedules (
+    name text PRIMARY KEY,
+    task text NOT NULL,
+    payload jsonb,
+    every_s double precision CHECK (every_s > 0),
+    cron text,
+    timezone text NOT NULL,
+    paused boolean NOT NULL DEFAULT false,
+    next_at timestamptz,
+    last_tick text,
+    CHECK ((every_s IS NULL) <> (cron IS NULL))
+);
+
+-- Summaries of runs. The scheduler merges older ones into periods of period_s; as written by a runner, that is 0.
+CREATE TABLE enrich.profiles (
+    id uuid PRIMARY KEY,
+    lane text NOT NULL,
+    task text NOT NULL,
+    trigger text NOT NULL,
+    ended_at timestamptz NOT NULL,
+    period_s integer NOT NULL DEFAULT 0,
+    summary bytea NOT NULL
+);
+CREATE INDEX profiles_by_age ON enrich.profiles (period_s, ended_at);
 
 -- Holds a time in milliseconds. A sequence, because it is seen before commit and takes no lock.
 CREATE SEQUENCE enrich.last_wake;
@@ -210,6 +246,17 @@ RETURNS void LANGUAGE sql SET DateStyle = 'ISO' AS $$
     ], priority, payload)
 $$;
 
+-- Returns the new tick's key.
+CREATE FUNCTION enrich.add_tick(schedule_name text, tick_priority integer) RETURNS text LANGUAGE sql AS $$
+    WITH s AS (
+        UPDATE enrich.schedules
+        SET last_tick = name || '@' || to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"')
+        WHERE name = schedule_name RETURNING *
+    )
+    INSERT INTO enrich.task_state (task, target_key, trigger, schedule, payload, priority)
+    SELECT task, last_tick, 'schedule', name, payload, tick_priority FROM s RETURNING target_key
+$$;
+
 -- The only way that a replica's permits grow. One statement, so a frozen caller cannot keep the lock.
 CREATE FUNCTION enrich.take_permits(taker uuid, taker_beat bigint, wanted integer, fleet_limit integer)
 RETURNS integer LANGUAGE plpgsql AS $$
@@ -223,6 +270,24 @@ BEGIN
     WHERE id = taker AND beat = taker_beat
     RETURNING permits INTO held;
     RETURN coalesce(held, 0);
+END $$;
+
+-- The same for worker budgets. Both arguments map budgets to numbers.
+CREATE FUNCTION enrich.take_shares(taker uuid, taker_beat bigint, wanted jsonb, limits jsonb)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+    held jsonb;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('enrich.take_shares'));
+    UPDATE enrich.replicas me SET shares = shares || (
+        SELECT jsonb_object_agg(budget, greatest(coalesce((me.shares ->> budget)::integer, 0), least(
+            share::integer,
+            (limits ->> budget)::integer
+                - (SELECT coalesce(sum((shares ->> budget)::integer), 0) FROM enrich.replicas WHERE id <> taker))))
+        FROM jsonb_each_text(wanted) AS w(budget, share))
+    WHERE id = taker AND beat = taker_beat
+    RETURNING shares INTO held;
+    RETURN coalesce(held, '{}');
 END $$;
 
 -- For typed views: a result stored under an older output model must not break the whole view.

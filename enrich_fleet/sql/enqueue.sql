@@ -48,7 +48,7 @@ WITH taken AS (
         LATERAL (SELECT
             CASE WHEN s.state IN ('done', 'skipped', 'dead')
                  THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash
-                 ELSE s.state = 'cancelled' AND excluded.trigger <> 'sweep' END AS restart,
+                 ELSE s.state = 'cancelled' AND excluded.trigger = 'manual' END AS restart,
             -- Only a move to the urgent queue is worth a second message.
             excluded.trigger <> 'sweep' AND excluded.priority < s.priority
                 AND (s.state = 'pending' OR (s.state = 'queued' AND excluded.priority <= 1 AND s.priority > 1)) AS promote
@@ -72,3 +72,16 @@ WITH dropped AS (
     DELETE FROM enrich.inbox WHERE task = $1 AND id = $2 RETURNING target_key
 )
 INSERT INTO enrich.junk (task, reason, body) SELECT $1, $3, convert_to(target_key, 'UTF8') FROM dropped;
+
+-- name: read_outcome
+-- All NULL while the request is still in the inbox.
+SELECT s.state, s.error, r.result FROM (SELECT) one
+LEFT JOIN enrich.task_state s ON s.task = $1 AND s.target_key = $2
+LEFT JOIN enrich.results r ON r.task = $1 AND r.target_key = $2;
+
+-- name: withdraw_request
+WITH dropped AS (
+    DELETE FROM enrich.inbox WHERE task = $1 AND target_key = $2
+)
+UPDATE enrich.task_state SET state = 'cancelled', due_at = NULL, finished_at = now()
+WHERE task = $1 AND target_key = $2 COLLATE "C" AND state IN ('pending', 'queued', 'failed');

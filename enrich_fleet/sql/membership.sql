@@ -3,11 +3,13 @@ INSERT INTO enrich.replicas (id, role, name, version, settings, tasks, lease_s) 
 ON CONFLICT (id) DO NOTHING;
 
 -- name: heartbeat
--- Renews replica $1's lease, gives up its permits beyond $3 and returns the state of the fleet, or no row if the
--- replica was declared lost. It locks only the replica's own row. The beat number $2 voids a delayed statement.
+-- Renews replica $1's lease, gives up its permits beyond $3 and its shares beyond $6, and returns the state of the
+-- fleet, or no row if the replica was declared lost. It locks only the replica's own row. The beat number $2 voids a
+-- delayed statement.
 WITH me AS (
     UPDATE enrich.replicas
-    SET seen_at = now(), beat = $2, permits = least(permits, $3), demand = $4, report = coalesce($5, report)
+    SET seen_at = now(), beat = $2, permits = least(permits, $3), shares = $6, demand = $4,
+        report = coalesce($5, report)
     WHERE id = $1 AND beat < $2
     RETURNING permits
 )
@@ -16,7 +18,7 @@ SELECT json_build_object(
     'permits', me.permits,
     'others', ARRAY(
         SELECT json_build_object(
-            'id', id, 'role', role, 'permits', permits, 'demand', demand, 'lease_s', lease_s,
+            'id', id, 'role', role, 'permits', permits, 'shares', shares, 'demand', demand, 'lease_s', lease_s,
             'cap', settings -> 'llm_max_in_flight', 'workers', settings -> 'prefetch',
             'silent_s', extract(epoch FROM now() - seen_at))
         FROM enrich.replicas WHERE id <> $1),

@@ -38,9 +38,11 @@ WHERE name = $1 AND source -> 'key' <> to_jsonb($2::text[]) AND EXISTS (SELECT F
 
 -- name: register_task
 -- A changed source starts its sweep afresh.
-INSERT INTO enrich.tasks AS t (name, lane, version, source, view_sql) VALUES ($1, $2, $3, $4, $5)
+INSERT INTO enrich.tasks AS t (name, lane, version, source, view_sql, lane_rules, pool, keep_s)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 ON CONFLICT (name) DO UPDATE
 SET lane = excluded.lane, version = excluded.version, source = excluded.source, view_sql = excluded.view_sql,
+    lane_rules = excluded.lane_rules, pool = excluded.pool, keep_s = excluded.keep_s,
     sweep_cursor = CASE WHEN t.source = excluded.source THEN t.sweep_cursor END,
     swept_at = CASE WHEN t.source = excluded.source THEN t.swept_at END;
 

@@ -2,7 +2,7 @@
 SELECT task, state, count(*) FROM enrich.task_state GROUP BY task, state;
 
 -- name: list_tasks
-SELECT name, lane, version, paused, source IS NOT NULL AS has_source, source_rows, sweep_problem,
+SELECT name, lane, lane_rules, pool, version, paused, source IS NOT NULL AS has_source, source_rows, sweep_problem,
        source IS NOT NULL AND (sweep_cursor IS NOT NULL OR swept_at IS NULL) AS mid_sweep, swept_at
 FROM enrich.tasks ORDER BY name;
 
@@ -15,6 +15,7 @@ FROM enrich.task_state WHERE due_at IS NOT NULL AND state = 'failed' GROUP BY ta
 
 -- name: list_replicas
 SELECT name, role, version, tasks, settings, report, permits, lease_s,
+       coalesce(demand -> 'running', '{}') AS running,
        extract(epoch FROM now() - seen_at)::double precision AS silent_s
 FROM enrich.replicas ORDER BY role DESC, name;
 

@@ -3,16 +3,18 @@
 -- Repeating it after a lost reply returns the same rows. The LATERAL forces one index lookup per key, whatever the
 -- statistics say about a task that was empty a moment ago.
 WITH wanted AS (
-    SELECT found.id, asked.fence
+    SELECT found.id, asked.fence, extract(epoch FROM now() - found.since)::double precision AS waited_s
     FROM unnest($3::text[], $4::bigint[]) AS asked(key, fence), LATERAL (
-        SELECT id FROM enrich.task_state WHERE task = $1 AND target_key = asked.key COLLATE "C" LIMIT 1
+        SELECT id, coalesce(due_at, queued_at, now()) AS since FROM enrich.task_state
+        WHERE task = $1 AND target_key = asked.key COLLATE "C" LIMIT 1
     ) found
 )
 UPDATE enrich.task_state s
 SET state = 'running', replica = $2, fence = wanted.fence, started_at = now(), due_at = NULL, again = false
 FROM wanted
 WHERE s.id = wanted.id AND (s.state IN ('pending', 'queued') OR s.fence = wanted.fence)
-RETURNING s.fence, s.id, s.attempts, s.priority, s.payload, s.input_hash, s.pool_errors, s.crashes, s.crashed_server;
+RETURNING s.fence, s.id, s.attempts, s.priority, s.payload, s.input_hash, s.pool_errors, s.crashes, s.crashed_server,
+          s.trigger, wanted.waited_s;
 
 -- name: finish_done
 -- Stores results together with their state, for the rows whose fencing token still holds. Returns those rows.

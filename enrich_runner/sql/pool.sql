@@ -41,3 +41,6 @@ SELECT pg_notify('enrich_fleet', '') FROM lifted;
 UPDATE enrich.pool SET allowed = $2, ramping = $3, revision = revision + 1, changed_at = now()
 WHERE revision = $1
 RETURNING pg_notify('enrich_fleet', '');
+
+-- name: take_shares
+SELECT enrich.take_shares($1, $2, $3, $4);

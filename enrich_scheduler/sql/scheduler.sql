@@ -100,5 +100,34 @@ WITH attempts AS (
     DELETE FROM enrich.junk WHERE id = ANY (ARRAY(
         SELECT id FROM enrich.junk WHERE parked_at < now() - make_interval(secs => $1) LIMIT $2))
     RETURNING 1
+), profiles AS (
+    DELETE FROM enrich.profiles WHERE id = ANY (ARRAY(
+        SELECT id FROM enrich.profiles WHERE ended_at < now() - make_interval(secs => $1) LIMIT $2 FOR UPDATE SKIP LOCKED))
+    RETURNING 1
 )
-SELECT (SELECT count(*) FROM attempts) + (SELECT count(*) FROM junk);
+SELECT (SELECT count(*) FROM attempts) + (SELECT count(*) FROM junk) + (SELECT count(*) FROM profiles);
+
+-- name: prune_finished
+-- Up to $1 finished rows, with their results, of the tasks that declare how long to keep them. Dead rows stay.
+WITH old AS (
+    DELETE FROM enrich.task_state WHERE id = ANY (ARRAY(
+        SELECT found.id FROM enrich.tasks t, LATERAL (
+            SELECT id FROM enrich.task_state
+            WHERE task = t.name COLLATE "C" AND state IN ('done', 'skipped', 'cancelled')
+              AND finished_at < now() - make_interval(secs => t.keep_s)
+            LIMIT $1 FOR UPDATE SKIP LOCKED) found
+        WHERE t.keep_s IS NOT NULL LIMIT $1))
+    RETURNING task, target_key
+), results AS (
+    DELETE FROM enrich.results r USING old WHERE r.task = old.task AND r.target_key = old.target_key
+)
+SELECT count(*) FROM old;
+
+-- name: take_summaries
+-- Up to $3 that cover less than $1 seconds, from whole periods of that length that ended over $2 seconds ago.
+DELETE FROM enrich.profiles WHERE id = ANY (ARRAY(
+    SELECT id FROM enrich.profiles
+    WHERE period_s < $1::integer
+      AND ended_at < to_timestamp(floor((extract(epoch FROM now()) - $2::integer) / $1::integer) * $1::integer)
+    ORDER BY ended_at LIMIT $3 FOR UPDATE SKIP LOCKED))
+RETURNING lane, task, trigger, summary;
