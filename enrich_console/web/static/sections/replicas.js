@@ -25,7 +25,12 @@ export function render({ status: { replicas, broker } }) {
   const live = (role) => plural(replicas.filter((replica) => replica.live && replica.role === role).length, role);
   const under = (replica) => replica.problem && replica.problem !== broker.problem && remark(COLUMNS, replica.problem);
   return card(["Replicas ", el("small", {}, `${live("runner")} and ${live("scheduler")} live`)], null,
-    table(COLUMNS, replicas, { key: (replica) => replica.name, under }));
+    table(COLUMNS, replicas.toSorted(troubleFirst), { key: (replica) => replica.name, under }));
+}
+
+function troubleFirst(a, b) {
+  const well = (replica) => Number(replica.live && !replica.blocked && !replica.problem);
+  return well(a) - well(b) || b.role.localeCompare(a.role) || a.name.localeCompare(b.name, "en", { numeric: true });
 }
 
 function state(replica) {

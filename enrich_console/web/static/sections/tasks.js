@@ -31,7 +31,9 @@ export function render(view) {
     task.waiting_on.length > 0 && remark(columns, `Waits on: ${task.waiting_on.join(" · ")}`),
     withQueues && task.queues.map((queue) => queueLine(view, columns, queue)),
   ];
-  return card("Tasks", controls(view, withQueues),
+  const paused = tasks.filter((task) => task.paused).length;
+  const shown = rows.length < tasks.length && `${rows.length} of `;
+  return card(["Tasks ", el("small", {}, shown, tasks.length, paused > 0 && `, ${paused} paused`)], controls(view, withQueues),
     rows.length ? table(columns, rows, { key: (row) => row.task.name, under }) : note("No task matches."));
 }
 
