@@ -196,13 +196,13 @@ def test_a_rollout_is_finished_only_when_the_new_image_runs_and_fails_when_swarm
         service = {"Spec": spec} | ({"PreviousSpec": {}, "UpdateStatus": {"State": update}} if update else {})
         fields = "Image", "DesiredState", "CurrentState", "Error"
         listed = [{"Name": "s_runner.1", "Node": "gpu1"} | dict(zip(fields, task, strict=True)) for task in tasks]
-        return list(rollout.unfinished({"s_runner": service}, listed).values())
+        return rollout.unfinished({"s_runner": service}, listed)
 
     old, new = ("old", "Running", "Running 1 hour ago", ""), ("new", "Running", "Running 1 second ago", "")
     crashed = "new", "Shutdown", "Failed 1 second ago", "exit 1"
     assert left(old, ("new", "Running", "Starting 1 second ago", "")) == ["s_runner, 0 of 1 up"]
     assert left(("new", "Running", "Pending 1 second ago", "no node")) == ["s_runner, 0 of 1 up (no node)"]
-    assert left(new, update="updating")
+    assert left(new, update="updating") == ["s_runner to stay up"]
     assert not left(new, crashed, update="completed")
     for update in (None, "rollback_started", "rollback_completed", "paused"):
         with pytest.raises(rollout.Failed, match="s_runner failed on gpu1: exit 1"):

@@ -17,9 +17,9 @@ _POLL_S = 2
 class Failed(EnrichError):
     """A new replica exited or was refused, as opposed to still waiting."""
 
-    def __init__(self, service: str, why: str) -> None:
-        super().__init__(f"{service} failed{why}.")
-        self.service = service
+    def __init__(self, service: str, task: Any) -> None:
+        super().__init__(f"{service} failed on {task['Node']}: {task['Error']}." if task else f"{service} failed.")
+        self.task = task
 
 
 def wait(left: Callable[[], list[str]], patience_s: float) -> list[str]:
@@ -36,40 +36,40 @@ def wait(left: Callable[[], list[str]], patience_s: float) -> list[str]:
 
 def follow(stack: str, patience_s: float) -> None:
     def left() -> list[str]:
-        return list(unfinished(services_of(stack), _tasks(stack)).values())
+        return unfinished(services_of(stack), _tasks(stack))
 
     try:
         stalled = wait(left, patience_s)
     except Failed as failure:
-        _show_logs(failure.service)
+        if failure.task:
+            _show_logs(failure.task)
         raise
     if stalled:
-        for name in unfinished(services_of(stack), _tasks(stack)):
-            _show_logs(name)
+        starting = [task for task in _tasks(stack) if task["CurrentState"].startswith("Starting")]
+        for task in {_service_of(task): task for task in starting}.values():
+            _show_logs(task)
         raise EnrichError(
             f"No progress in {patience_s:.0f} s: {'; '.join(stalled)}. Replicas that work are left running, and Swarm "
             f"goes on when the new ones do. See `docker stack ps --no-trunc {stack}`."
         )
 
 
-def unfinished(services: dict[str, Any], tasks: list[Any]) -> dict[str, str]:
-    """By service, how far it has come."""
-    left = {}
+def unfinished(services: dict[str, Any], tasks: list[Any]) -> list[str]:
+    left = []
     for name, service in sorted(services.items()):
         state = service.get("UpdateStatus", {}).get("State", "")
-        own = [task for task in tasks if task["Name"].rpartition(".")[0] == name]
+        own = [task for task in tasks if _service_of(task) == name]
         broken = [task for task in own if task["CurrentState"].startswith(("Failed", "Rejected"))]
         # A service's first start is no update, so Swarm would only go on restarting it.
         if state.startswith(("rollback", "paused")) or (broken and "PreviousSpec" not in service):
-            why = "".join(f" on {task['Node']}: {task['Error']}" for task in broken[:1])
-            raise Failed(name, why)
+            raise Failed(name, max(broken, key=lambda task: task["Image"], default=None))  # tags sort by time
         new = [task for task in own if task["DesiredState"] == "Running" and task["Image"] == image_of(service)]
         running, wanted = sum(task["CurrentState"].startswith("Running") for task in new), replicas_of(service)
         if running < wanted:
             errors = sorted({f" ({task['Error']})" for task in new if task["Error"]})
-            left[name] = f"{name}, {running} of {wanted} up{''.join(errors)}"
+            left.append(f"{name}, {running} of {wanted} up{''.join(errors)}")
         elif state == "updating":
-            left[name] = f"{name} to stay up"
+            left.append(f"{name} to stay up")
     return left
 
 
@@ -81,14 +81,21 @@ def roll_back(stack: str, image: str) -> None:
     """Swarm rolls back only the service that failed, which would leave the fleet on two releases."""
     for name, service in services_of(stack).items():
         if image_of(service) == image and "PreviousSpec" in service:
-            docker("service", "rollback", "--detach", name)
+            try:
+                docker("service", "rollback", "--detach", name)
+            except EnrichError as error:  # Swarm may just have begun it, and the others must still go back
+                say(f"warning: {name}: {error}")
 
 
 def _tasks(stack: str) -> list[Any]:
     return [json.loads(line) for line in docker("stack", "ps", "--no-trunc", "--format={{json .}}", stack).splitlines()]
 
 
-def _show_logs(name: str) -> None:
-    say(f"The last lines from {name}:")
-    with contextlib.suppress(subprocess.TimeoutExpired):  # it waits for nodes that are down
-        subprocess.run(["docker", "service", "logs", "--raw", "--since=15m", "--tail=3", name], timeout=10)
+def _service_of(task: Any) -> str:
+    return str(task["Name"]).rpartition(".")[0]
+
+
+def _show_logs(task: Any) -> None:
+    say(f"The last lines from {task['Name']}:")
+    with contextlib.suppress(subprocess.TimeoutExpired):  # it waits for a node that is down
+        subprocess.run(["docker", "service", "logs", "--raw", "--tail=10", task["ID"]], timeout=10)
