@@ -128,6 +128,11 @@ async def test_prometheus_shows_true_depth_by_lane_and_answers_every_dashboard_q
             expression = target["expr"].replace("$task", ".+").replace("$__rate_interval", "5m")
             await until(lambda expression=expression: has_data(expression))
 
+        load = rig.start("loadtest")
+        await until(lambda: has_data('enrich:queue_ready{lane="loadtest"}'))
+        await load.stop()
+        await until(lambda: gives('enrich_queue_info{lane="loadtest"} or enrich:queue_ready{lane="loadtest"}', {}))
+
         for process in processes:
             await process.stop()
         await rig.cli("enqueue", "broken", "z")
@@ -140,18 +145,18 @@ async def test_the_scheduler_forgets_a_task_that_has_gone_and_shows_no_old_figur
     await rig.docs(1)
     await rig.cli("migrate")
     await rig.sql("""
-        INSERT INTO enrich.tasks (name, lane) VALUES ('__loadtest__', 'loadtest');
+        INSERT INTO enrich.tasks (name, lane, lane_rules) SELECT 'brief', 'maint', lane_rules FROM enrich.tasks;
         INSERT INTO enrich.holds (model, task, output, kind, reason)
         VALUES ('chat', 'facts', 'A', 'configuration', 'no'), ('chat', 'facts', 'B', 'configuration', 'no')""")
     rig.start("scheduler", METRICS_PORT=port)
-    await until(lambda: shows(port, 'lane="loadtest",queue="enrich.__loadtest__.dlq",task="__loadtest__"'))
+    await until(lambda: shows(port, 'lane="maint",queue="enrich.brief.dlq",task="brief"'))
     assert (await scrape(port)).count("enrich_held{") == 1
 
     async def forgotten():
         text = await scrape(port)
-        return 'task="facts"' in text and "loadtest" not in text
+        return 'task="facts"' in text and "brief" not in text
 
-    await rig.sql("DELETE FROM enrich.tasks WHERE name = '__loadtest__'")
+    await rig.sql("DELETE FROM enrich.tasks WHERE name = 'brief'")
     await until(forgotten)
     rig.postgres.stop()
     await until(lambda: shows(port, "enrich_ledger_up 0"))
