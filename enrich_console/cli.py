@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from enrich_console.commands import bench, dlq, loadtest, local, operate, profile, run, schedule, serve
+from enrich_console.commands import bench, diagnose, dlq, loadtest, local, operate, profile, run, schedule, serve, steer
 
 app = typer.Typer(
     help="Keep Postgres tables enriched by a shared LLM pool.",
@@ -15,6 +15,8 @@ app = typer.Typer(
 )
 app.add_typer(run.commands)
 app.add_typer(operate.commands)
+app.add_typer(diagnose.commands)
+app.add_typer(steer.commands)
 app.add_typer(serve.commands)
 app.add_typer(profile.commands)
 app.add_typer(loadtest.commands)

@@ -79,6 +79,10 @@ def show_status(status: "Status") -> None:
     for task in status.tasks:
         for reason in task.waiting_on:
             say(f"{task.name} waits on: {reason}")
+        if task.stale:
+            say(f"{task.name} has {task.stale:,} stale results; `enrich rerun {task.name} --stale` replaces them")
+        if task.token_budget:
+            say(f"{task.name} has spent {task.tokens_spent:,} of its budget of {task.token_budget:,} tokens")
     for name, count in status.unknown_tasks.items():
         say(f"{name} waits on: an app that has this task, for {count:,} requests")
     if len(status.lanes) > 1 or any(lane.held_back for lane in status.lanes):

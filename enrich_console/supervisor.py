@@ -15,6 +15,7 @@ from enrich_fleet.logs import log
 from enrich_fleet.loops import Background
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
+from enrich_fleet.waits import pause_reason
 
 _LONGEST_RESTART_DELAY_S = 5
 
@@ -86,7 +87,7 @@ async def is_idle(settings: Settings, database: Database, fleet: Fleet, swept_si
     """Raises once all that is left is work that only an operator can free."""
     try:
         found = await database.fetch(SQL["find_stuck_tasks"], list(fleet.tasks), swept_since, settings.probe_s)
-        stuck = {row["name"]: row["reason"] for row in found}
+        stuck = {row["name"]: row["reason"] or "it is " + pause_reason(row["name"], row["paused_by"]) for row in found}
         if await database.value(SQL["has_open_work"], [task for task in fleet.tasks if task not in stuck], swept_since):
             return False
         for task, reason in stuck.items():

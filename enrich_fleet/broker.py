@@ -28,7 +28,7 @@ from enrich_fleet.text import one_line
 
 _CONNECT_TIMEOUT_S = 5
 _REQUEST_TIMEOUT_S = 30
-_TROUBLE = (OSError, EOFError, exceptions.AMQPError, RuntimeError)
+_TROUBLE = (OSError, EOFError, exceptions.AMQPError, RuntimeError, StopAsyncIteration)
 
 
 class Message(NamedTuple):

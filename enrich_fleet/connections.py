@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +13,7 @@ APP_CONNECTIONS = 8
 # A handler's statements are bounded by its lane's timeout instead.
 _TIMEOUT_S = 86_400
 _holding = ContextVar("holding a connection", default=False)
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 class Connections:
@@ -33,6 +34,15 @@ class Connections:
             finally:
                 del self._pools[loop]
 
+    @contextlib.contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        """Whatever a handler writes through these connections meanwhile is undone."""
+        token = _rehearsing.set(True)
+        try:
+            yield
+        finally:
+            _rehearsing.reset(token)
+
     @contextlib.asynccontextmanager
     async def database(self) -> AsyncIterator[Database]:
         # Jobs that each held a pooled connection and waited for a second would wait for ever.
@@ -48,6 +58,8 @@ class Connections:
         async with self.database() as database, database.connection() as connection:
             before = _holding.get()
             _holding.set(True)
+            if undone := _rehearsing.get() and connection.transaction():
+                await undone.start()
             try:
                 yield connection
             except OSError as error:  # a missing file is not a lost database
@@ -56,5 +68,7 @@ class Connections:
                 callers_error = error
             finally:
                 _holding.set(before)
+                if undone and not is_closed(connection):
+                    await undone.rollback()
         if callers_error:
             raise callers_error

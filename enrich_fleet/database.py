@@ -31,7 +31,7 @@ class Database:
     """A pool that connects on first use. Every way of not reaching the server is raised as Unreachable."""
 
     def __init__(self, settings: Settings, size: int = 4, timeout_s: float | None = None) -> None:
-        self._url, self._size = settings.database(), size
+        self.settings, self._url, self._size = settings, settings.database(), size
         self._timeout_s = timeout_s or max(settings.lease_s, 30)
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
         self._opening = asyncio.Lock()

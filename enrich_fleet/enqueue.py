@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from enrich_fleet import outbox
 from enrich_fleet.broker import Broker
-from enrich_fleet.database import BAD_VALUE, Database
+from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.inbox import NORMAL, choose_priority, payload_json
 from enrich_fleet.keys import key_text
@@ -76,12 +76,7 @@ async def _hashes(source: Source, texts: list[str], report: Enqueued) -> dict[st
     hashes = {}
     for start in range(0, len(texts), CHUNK):
         chunk = texts[start : start + CHUNK]
-        try:
-            found = await source.look_up(chunk)
-        except BAD_VALUE as error:
-            form = 'a JSON array such as ["a","1"]' if len(source.table.key) > 1 else "a value"
-            key = ", ".join(source.table.key)
-            raise EnrichError(f'A key of "{report.task}" is {form} of ({key}): {one_line(error)}') from error
+        found = await source.look_up_typed(chunk)
         for text, (key, digest) in zip(chunk, found, strict=True):
             if digest is None:
                 report.missing.append(text)

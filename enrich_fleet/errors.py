@@ -12,6 +12,10 @@ class Unreachable(EnrichError):
     """Postgres or RabbitMQ is not answering now. Services wait; commands give up."""
 
 
+class NotFound(EnrichError):
+    """Nothing has the name that was asked for."""
+
+
 class RowError(EnrichError):
     """A row's own fault, which costs it an attempt, or all of them when it is certain to repeat."""
 
@@ -32,7 +36,7 @@ class Unavailable(Exception):
         self.retry_after = retry_after
 
 
-def no_such(kind: str, name: str, known: Iterable[str], place: str = "") -> EnrichError:
+def no_such(kind: str, name: str, known: Iterable[str], place: str = "") -> NotFound:
     """The error for a mistyped name, with the likely fix."""
     names = sorted(known)
     closest = difflib.get_close_matches(name, names, n=1)
@@ -40,4 +44,4 @@ def no_such(kind: str, name: str, known: Iterable[str], place: str = "") -> Enri
         hint = f'the closest is "{closest[0]}"'
     else:
         hint = f"there are: {', '.join(names[:20])}" if names else "there are none"
-    return EnrichError(f'No {kind} "{name}"{place and " in " + place}; {hint}.')
+    return NotFound(f'No {kind} "{name}"{place and " in " + place}; {hint}.')

@@ -1,7 +1,6 @@
 """The object that an app declares its tasks on."""
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -9,10 +8,9 @@ from datetime import timedelta
 from types import EllipsisType
 from typing import Any, TypeVar
 
-import orjson
 from pydantic import BaseModel
 
-from enrich_fleet import inbox
+from enrich_fleet import inbox, versions
 from enrich_fleet.connections import Connections
 from enrich_fleet.errors import EnrichError, RowError, no_such
 from enrich_fleet.handlers import is_async_with, returned_model
@@ -69,6 +67,7 @@ class Fleet:
         lane: str = DEFAULT_LANE,
         version: str | int | None = None,
         pool: Pool | None = None,
+        after: str | None = None,
         keep_s: float | None = None,
     ) -> Callable[[H], H]:
         """Declare a task that runs the decorated `async def handler(job)`.
@@ -76,6 +75,7 @@ class Fleet:
         A pydantic model as its return annotation gives the task's view typed columns.
         """
         rules = self._check_declaration(name, source, lane, pool)
+        source, chain = self._follow(name, source, after)
         if keep_s is not None and (source or not isinstance(keep_s, int | float) or not 0 < keep_s < math.inf):
             raise EnrichError(f'keep_s= of "{name}" must be above 0, and is only for a task without a source.')
 
@@ -83,7 +83,7 @@ class Fleet:
             if not is_async_with(handler, 1):
                 raise EnrichError(f'The handler of "{name}" must be an `async def` that takes one argument, the job.')
             label = None if version is None else str(version)
-            self._add(Task(name, handler, rules, source, label, returned_model(handler), None, pool, keep_s))
+            self._add(Task(name, handler, rules, source, label, returned_model(handler), None, pool, keep_s, chain))
             return handler
 
         return declare
@@ -98,6 +98,7 @@ class Fleet:
         lane: str = DEFAULT_LANE,
         version: str | int | None = None,
         pool: Pool | None = None,
+        after: str | None = None,
         model: str | None = None,
         system: str | None = None,
         max_tokens: int | None = None,
@@ -108,23 +109,24 @@ class Fleet:
         Without a source, the prompt takes `{key}` and the fields of the job's payload.
         """
         rules = self._check_declaration(name, source, lane, pool)
+        source, chain = self._follow(name, source, after)
         if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
             raise EnrichError(f'output= of "{name}" must be a pydantic model class.')
         for option, value in (("max_tokens", max_tokens), ("max_input_chars", max_input_chars)):
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise EnrichError(f'{option}= of "{name}" must be a whole number above 0.')
-        template = Prompt(name, prompt, source, max_input_chars)
+        template = Prompt(name, prompt, source, max_input_chars, self.tasks[after] if after else None)
 
         async def ask(job: Job) -> Any:
             values = job.row if source else {"key": job.key} | (job.payload if isinstance(job.payload, dict) else {})
-            text = template.render(values)
+            text = template.render(values, job.after)
             return await job.llm.chat(text, output=output, model=model, system=system, max_tokens=max_tokens)
 
-        if version is None:
-            recipe = [prompt, system, output and json_schema(output), model]
-            version = hashlib.sha256(orjson.dumps(recipe, option=orjson.OPT_SORT_KEYS)).hexdigest()[:12]
+        recipe = versions.recipe(prompt, system, json_schema(output) if output else None) if version is None else None
         shape = Shape(model or "", output=output, max_tokens=max_tokens)
-        self._add(Task(name, ask, rules, source, str(version), output, shape, pool))
+        self._add(
+            Task(name, ask, rules, source, str(version), output, shape, pool, None, chain, recipe).for_model(None)
+        )
 
     def schedule(
         self,
@@ -220,6 +222,20 @@ class Fleet:
         if lane not in self.lanes:
             raise EnrichError(f"{no_such('lane', lane, self.lanes)} A new one needs fleet.lane(...) before its tasks.")
         return self.lanes[lane]
+
+    def _follow(self, name: str, source: Table | None, after: str | None) -> tuple[Table | None, tuple[str, ...]]:
+        """The task's source, narrowed to the rows that the earlier task takes, and the tasks that it comes after."""
+        if after is None:
+            return source, ()
+        if after not in self.tasks:
+            raise EnrichError(f'{no_such("task", str(after), self.tasks)} Declare it before "{name}".')
+        earlier = self.tasks[after]
+        theirs, ours = earlier.source, source or earlier.source
+        if not (theirs and ours and (ours.name, ours.key) == (theirs.name, theirs.key)):
+            raise EnrichError(f'"{name}" comes after "{after}", so both need the same source table and key.')
+        filters = list(dict.fromkeys(filter(None, [theirs.where, ours.where])))
+        where = " AND ".join(f"({where}\n)" for where in filters) if len(filters) > 1 else "".join(filters) or None
+        return replace(ours, where=where), (after, *earlier.after)
 
     def _add(self, task: Task) -> None:
         if task.output:

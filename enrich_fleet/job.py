@@ -20,6 +20,8 @@ class Job:
     attempt: int
     """From 1. Only charged failures raise it."""
     llm: LLM
+    after: Any = None
+    """The result, as a JSON value, of the task that this one comes after."""
     hooks: list[CommitHook] = field(default_factory=list, repr=False)
 
     def on_commit(self, hook: CommitHook) -> CommitHook:

@@ -50,7 +50,7 @@ class Lease(Loop):
     def __init__(self, settings: Settings, member: Membership, holder: Holder) -> None:
         super().__init__("the heartbeat", self._beat, settings.heartbeat_s)
         self.permits = Permits(self._use_changed)
-        self.view = FleetView(0, 0, [], PoolState(), {}, set())
+        self.view = FleetView(0, 0, [], PoolState(), {}, set(), set())
         self.cap = self.fleet_limit = settings.llm_max_in_flight
         self.wants_all = False
         self.held = 0
@@ -63,8 +63,14 @@ class Lease(Loop):
         self._spare_check: asyncio.TimerHandle | None = None
 
     def peers(self) -> list[Peer]:
-        """The other runners that are still sending heartbeats."""
-        return [peer for peer in self.view.others if peer.role == "runner" and peer.live]
+        """The other holders of permits that are still sending heartbeats."""
+        return [peer for peer in self._holders() if peer.live]
+
+    def runners(self) -> list[Peer]:
+        return [peer for peer in self.peers() if peer.role == "runner"]
+
+    def _holders(self) -> list[Peer]:
+        return [peer for peer in self.view.others if peer.role in ("runner", "caller")]
 
     def note_hold(self, scope: Scope, hold: Hold) -> None:
         """A hold that we have just written, and that a heartbeat already under way would not show."""
@@ -117,12 +123,16 @@ class Lease(Loop):
         return min(_POLL_WITHOUT_NOTIFY_S, self._settings.heartbeat_s) if database.behind_pooler and contended else None
 
     def _divide(self, view: FleetView, mine: Demand, turn: int) -> None:
-        runners, peers = [peer for peer in view.others if peer.role == "runner"], self.peers()
-        self.cap = view.pool.cap_override or min([self._settings.llm_max_in_flight, *(peer.cap for peer in runners)])
+        holders, peers = self._holders(), self.peers()
+        # A command's own setting counts only when it is alone.
+        caps = [peer.cap for peer in holders if peer.role == "runner"]
+        if self._member.role == "runner" or not caps:
+            caps.append(self._settings.llm_max_in_flight)
+        self.cap = view.pool.cap_override or min(caps)
         self.fleet_limit = min(self.cap, view.pool.allowed or self.cap)
         demands = [Demand(p.id, *(p.demand.get(name, 0) for name in Demand._fields[1:])) for p in peers]
         # A silent replica's permits are out of reach until its lease ends.
-        stranded = sum(peer.permits for peer in runners) - sum(peer.permits for peer in peers)
+        stranded = sum(peer.permits for peer in holders) - sum(peer.permits for peer in peers)
         limit = self.cap if any(demand.alone for demand in [mine, *demands]) else self.fleet_limit
         grants = divide(max(0, limit - stranded), [mine, *demands], turn)
         self._target = grants[mine.replica]

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any, NamedTuple, Self
@@ -69,16 +69,18 @@ class FleetView:
     pool: PoolState
     holds: dict[Scope, Hold]
     paused: set[str]
+    cancelled: set[str]
 
 
 class Membership:
-    def __init__(self, settings: Settings, role: str, tasks: Iterable[str]) -> None:
+    def __init__(self, settings: Settings, role: str, versions: Mapping[str, str | None]) -> None:
+        """`versions` has the process's tasks."""
         self.id = uuid.uuid4()
         self.name = f"{socket.gethostname()}:{os.getpid()}"
         self.beats = 0
         # Its own connection, so that no slow statement can delay a heartbeat.
         self.database = Database(settings, size=1, timeout_s=max(settings.lease_s / 3, 2))
-        self._settings, self._role, self._tasks = settings, role, list(tasks)
+        self._settings, self.role, self._versions = settings, role, dict(versions)
         self._last_beat = self._steady_since = 0.0
 
     async def __aenter__(self) -> Self:
@@ -92,8 +94,8 @@ class Membership:
     async def join(self) -> None:
         settings = orjson.dumps(self._settings.public()).decode()
         release = "+".join(filter(None, (VERSION, self._settings.enrich_release)))
-        row = self.id, self._role, self.name, release, settings, self._tasks, self._settings.lease_s
-        await self.database.fetch(SQL["join_fleet"], *row)
+        row = self.id, self.role, self.name, release, settings, list(self._versions), self._settings.lease_s
+        await self.database.fetch(SQL["join_fleet"], *row, orjson.dumps(self._versions).decode())
 
     async def beat(
         self, demand: dict[str, Any], report: dict[str, Any] | None, keep: int = 0, shares: dict[str, int] | None = None
@@ -130,4 +132,12 @@ def _view(fields: dict[str, Any]) -> FleetView:
         for hold in fields["holds"]
     }
     others = [Peer(**peer) for peer in fields["others"]]
-    return FleetView(fields["now"], fields["permits"], others, PoolState(**fields["pool"]), holds, {*fields["paused"]})
+    return FleetView(
+        fields["now"],
+        fields["permits"],
+        others,
+        PoolState(**fields["pool"]),
+        holds,
+        {*fields["paused"]},
+        {*fields["cancelled"]},
+    )

@@ -1,5 +1,6 @@
 """The tasks that apps have registered, for code that runs without the app."""
 
+import asyncpg
 import orjson
 
 from enrich_fleet.database import Database
@@ -21,8 +22,16 @@ async def task_names(database: Database, only: str | None = None) -> list[str]:
     return names if only is None else [only]
 
 
+async def registered(database: Database, task: str) -> asyncpg.Record:
+    tasks = {row["name"]: row for row in await database.fetch(SQL["registered_tasks"])}
+    if task not in tasks:
+        raise no_such("task", task, tasks)
+    return tasks[task]
+
+
+def source_from(database: Database, task: asyncpg.Record) -> Source | None:
+    return Source(database, stored_table(task["source"])) if task["source"] else None
+
+
 async def source_of(database: Database, task: str) -> Source | None:
-    sources = {row["name"]: row["source"] for row in await database.fetch(SQL["registered_tasks"])}
-    if task not in sources:
-        raise no_such("task", task, sources)
-    return Source(database, stored_table(sources[task])) if sources[task] else None
+    return source_from(database, await registered(database, task))

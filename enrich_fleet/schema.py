@@ -33,7 +33,7 @@ async def check_sources(database: Database, fleet: Fleet) -> dict[str, Source]:
 
 
 async def migrate(
-    database: Database, fleet: Fleet | None = None, sources: dict[str, Source] | None = None
+    database: Database, fleet: Fleet | None = None, sources: dict[str, Source] | None = None, *, as_runner: bool = False
 ) -> list[int]:
     """Returns the numbers of the migrations that this call applied."""
     if fleet and sources is None:
@@ -43,7 +43,10 @@ async def migrate(
             await connection.execute(SQL["lock_setup"], timeout=3600)
             applied = await _apply_migrations(connection)
             for task in fleet.tasks.values() if fleet else ():
-                await _register(connection, task, (sources or {}).get(task.name))
+                model = database.settings.llm_model
+                if task.recipe and not as_runner:
+                    model = await connection.fetchval(SQL["find_default_model"], task.name, model)
+                await _register(connection, task.for_model(model), (sources or {}).get(task.name), model)
             for schedule in fleet.schedules.values() if fleet else ():
                 await connection.execute(SQL["register_schedule"], *schedule)
     except asyncpg.InsufficientPrivilegeError as error:
@@ -73,17 +76,17 @@ async def _apply_migrations(connection: Any) -> list[int]:
     return list(missing)
 
 
-async def _register(connection: Any, task: Task, source: Source | None) -> None:
+async def _register(connection: Any, task: Task, source: Source | None, model: str | None) -> None:
     if task.source and (old := await connection.fetchval(SQL["find_other_key"], task.name, task.source.key)):
         raise EnrichError(
             f'The rows of "{task.name}" were recorded under the key {old}, and would be taken for other rows. '
             "Give the task a new name. If the column was only renamed, run: "
             f"UPDATE enrich.tasks SET source = NULL WHERE name = '{task.name}'"
         )
-    await register_task(connection, task, await ensure_view(connection, task, source))
+    await register_task(connection, task, await ensure_view(connection, task, source), model)
 
 
-async def register_task(connection: Any, task: Task, view_sql: str | None = None) -> None:
+async def register_task(connection: Any, task: Task, view_sql: str | None = None, model: str | None = None) -> None:
     table, rules = (part and orjson.dumps(asdict(part)).decode() for part in (task.source, task.rules))
-    declared = task.name, task.lane, task.version, table, view_sql, rules, task.pool, task.keep_s
+    declared = task.name, task.lane, task.version, table, view_sql, rules, task.pool, task.keep_s, task.after, model
     await connection.execute(SQL["register_task"], *declared)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from enrich_fleet import limits
-from enrich_fleet.database import BAD_VALUE, Database
-from enrich_fleet.errors import EnrichError, no_such
+from enrich_fleet.database import BAD_VALUE, Database, isolating
+from enrich_fleet.errors import EnrichError, RowError, no_such
 from enrich_fleet.queries import SQL
 from enrich_fleet.table import Table
 from enrich_fleet.text import one_line
 
 _WHOLE_TABLE_TIMEOUT_S = 3600
+_MOST_COUNTED = 2_000_000
 # Other types are read as Postgres writes them: the driver's objects print as Python, and turn months into days.
 _HAS_PYTHON_TYPE = re.compile(
     r"jsonb?|(boolean|smallint|integer|bigint|real|double precision|numeric|text|character varying|bpchar|uuid|bytea"
@@ -39,6 +40,12 @@ class Input(NamedTuple):
     input_hash: bytes
     size: int
     row: dict[str, Any]
+
+    def too_large(self) -> RowError | None:
+        if self.size <= limits.ROW_BYTES:
+            return None
+        message = f"the row has {self.size:,} bytes, over the limit of {limits.ROW_BYTES:,}"
+        return RowError("input_too_long", message, final=True)
 
 
 @dataclass
@@ -74,7 +81,7 @@ class Source:
         name, key = self.table.name, ", ".join(self.table.key)
         try:
             await self.read([])
-            if not await self._database.value(SQL["has_unique_index"], self._oid, self.table.key):
+            if not await self.has_unique_index():
                 for (repeated,) in await self._fetch("source_repeated_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
                     raise EnrichError(f'The key ({key}) of "{name}" is not unique: {repeated!r:.80} is there twice.')
             nullable = not all(self.columns[column].required for column in self.table.key)
@@ -87,6 +94,51 @@ class Source:
         """One answer per key, in order. Raises a BAD_VALUE error for text that is not of the key's type."""
         found = {asked: Found(key, digest) for asked, key, digest in await self._fetch("source_look_up", keys)}
         return [found[key] for key in keys]
+
+    async def look_up_typed(self, keys: Sequence[str]) -> list[Found]:
+        """For keys from an operator, who is told what a key looks like."""
+        try:
+            return await self.look_up(keys)
+        except BAD_VALUE as error:
+            form = 'a JSON array such as ["a","1"]' if len(self.table.key) > 1 else "a value"
+            key = ", ".join(self.table.key)
+            raise EnrichError(f'A key of "{self.table.name}" is {form} of ({key}): {one_line(error)}') from error
+
+    async def absent(self, keys: Sequence[str]) -> list[str]:
+        """Those of the ledger's keys that no eligible row has."""
+        found = await isolating(keys, self.look_up)
+        # A row whose key is now spelled differently, as citext allows, has a new ledger row of its own.
+        return [
+            key
+            for key, row in zip(keys, found, strict=True)
+            if not (isinstance(row, Found) and row.input_hash and row.target_key == key)
+        ]
+
+    async def matching(self, keys: Sequence[str], view: str, condition: str) -> list[str]:
+        """Those whose row meets an operator's SQL condition, which may also name the columns of the task's view."""
+        if not self._sql:
+            await self._describe()
+        before, _, after = (
+            self._sql["source_matching"].replace("enrich_view", quote(view)).partition("enrich_condition")
+        )
+        try:
+            async with self._database.connection() as connection, connection.transaction(readonly=True):
+                return [row[0] for row in await connection.fetch(f"{before}({condition}\n){after}", keys)]
+        except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+            raise EnrichError(f"The condition cannot be used: {one_line(error)}") from error
+
+    async def first_keys(self, count: int) -> list[str]:
+        return [row[0] for row in await self._fetch("source_first_keys", count, timeout_s=_WHOLE_TABLE_TIMEOUT_S)]
+
+    async def count(self) -> tuple[int, bool]:
+        """The eligible rows, and whether that is exact. A very large table is left to the planner."""
+        ((rows,),) = await self._fetch("source_count", _MOST_COUNTED, timeout_s=_WHOLE_TABLE_TIMEOUT_S)
+        if rows < _MOST_COUNTED:
+            return rows, True
+        return max(rows, await self.estimate_rows()), False
+
+    async def has_unique_index(self) -> bool:
+        return bool(await self._database.value(SQL["has_unique_index"], self._oid, self.table.key))
 
     async def read(self, keys: Sequence[str]) -> list[Input | None]:
         inputs = {}
@@ -103,9 +155,9 @@ class Source:
         (page,) = await self._fetch("source_page", task, after, size, limits.KEY_BYTES)
         return Page(**page)
 
-    async def estimate_rows(self) -> int | None:
-        estimate: int | None = await self._database.value(SQL["source_estimate"], self._oid)
-        return estimate
+    async def estimate_rows(self) -> int:
+        ((plan,),) = await self._fetch("source_plan")
+        return int(json.loads(plan)[0]["Plan"]["Plan Rows"])
 
     async def _fetch(self, query: str, *arguments: Any, timeout_s: float | None = None) -> list[asyncpg.Record]:
         if not self._sql:

@@ -10,16 +10,18 @@ from enrich_fleet.schema import check_sources, migrate
 from enrich_fleet.source import Source
 
 
-async def prepare(database: Database, broker: Broker, fleet: Fleet, stop: asyncio.Event) -> dict[str, Source] | None:
+async def prepare(
+    database: Database, broker: Broker, fleet: Fleet, stop: asyncio.Event, *, as_runner: bool = False
+) -> dict[str, Source] | None:
     """Returns each task's source, or None if told to stop while waiting."""
-    async with running(_prepare(database, broker, fleet)) as work, running(stop.wait()) as stopped:
+    async with running(_prepare(database, broker, fleet, as_runner)) as work, running(stop.wait()) as stopped:
         await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
         return work.result() if work.done() else None
 
 
-async def _prepare(database: Database, broker: Broker, fleet: Fleet) -> dict[str, Source]:
+async def _prepare(database: Database, broker: Broker, fleet: Fleet, as_runner: bool) -> dict[str, Source]:
     sources = await persist("check the source tables", lambda: check_sources(database, fleet))
-    await persist("migrate", lambda: migrate(database, fleet, sources))
+    await persist("migrate", lambda: migrate(database, fleet, sources, as_runner=as_runner))
 
     async def declare() -> None:
         for task in fleet.tasks:

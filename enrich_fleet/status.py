@@ -2,21 +2,23 @@
 
 from collections import Counter, defaultdict
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import orjson
 from pydantic import BaseModel
 
 from enrich_fleet import topology
-from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.lane_status import LaneStatus, PoolStatus, lanes_and_pools
 from enrich_fleet.management import broker_figures
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
-from enrich_fleet.task import LOADTEST
 from enrich_fleet.text import one_line
+from enrich_fleet.waits import waits
+
+if TYPE_CHECKING:
+    from enrich_fleet.broker import Broker
 
 STATES = ("pending", "queued", "running", "done", "skipped", "failed", "dead", "cancelled")
 
@@ -26,6 +28,7 @@ class ReplicaStatus(BaseModel):
     role: str
     version: str
     tasks: list[str]
+    versions: dict[str, str | None]
     settings: dict[str, Any]
     permits: int
     live: bool
@@ -63,8 +66,20 @@ class TaskStatus(BaseModel):
     lane: str
     pool: str | None
     version: str | None
+    after: str | None
     paused: bool
+    paused_by: Literal["operator", "budget", "invalid answers"] | None
+    cancelled: bool
+    """Its sweep is stopped until it is resumed."""
+    token_budget: int | None
+    tokens_spent: int
+    """Since the budget was set."""
     states: dict[str, int]
+    stale: int
+    """Done rows whose result is from another version."""
+    awaiting: int
+    """Pending rows that wait for the task that this one comes after."""
+    mid_sweep: bool
     inbox: int
     unswept: int
     """An estimate of the source rows that the first pass has yet to reach."""
@@ -101,7 +116,8 @@ class Status(BaseModel):
     """Requests that wait for a task that no app has registered yet."""
 
 
-async def status(settings: Settings, database: Database, broker: Broker) -> Status:
+async def status(settings: Settings, database: Database, broker: "Broker | None", only: str | None = None) -> Status:
+    """With no broker there are no queue depths, and with `only` there is just that task."""
     replicas = [_replica(row) for row in await database.fetch(SQL["list_replicas"])]
     runners = [replica for replica in replicas if replica.live and replica.role == "runner"]
     (pool,) = await database.fetch(SQL["read_pool"])
@@ -110,17 +126,17 @@ async def status(settings: Settings, database: Database, broker: Broker) -> Stat
     cap = pool["cap_override"] or lowest
     allowed = min(cap, pool["allowed"] or cap)
 
-    states: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for task, state, rows in await database.fetch(SQL["count_states"]):
-        states[task][state] = rows
+    counts: defaultdict[str, list[Any]] = defaultdict(list)
+    for row in await database.fetch(SQL["count_rows"], only):
+        counts[row["task"]].append(row)
     inbox = {row["task"]: row["count"] for row in await database.fetch(SQL["count_inbox"])}
-    registered = await database.fetch(SQL["list_tasks"])
-    tasks = [_task(row, states[row["name"]], inbox.pop(row["name"], 0), runners) for row in registered]
+    registered = await database.fetch(SQL["list_tasks"], only)
+    tasks = [_task(row, counts[row["name"]], inbox.pop(row["name"], 0), runners) for row in registered]
     paused = {task.name for task in tasks if task.paused}
     limits = max((runner.limits for runner in runners), key=lambda found: found.get("spare", -1), default={})
     lanes, pools = lanes_and_pools(
         registered,
-        {task.name: task.inbox + task.states["pending"] + task.states["queued"] for task in tasks},
+        {task.name: task.inbox + task.states["pending"] - task.awaiting + task.states["queued"] for task in tasks},
         sum((Counter(runner.running) for runner in runners), Counter()),
         {task: rule for runner in runners for task, rule in runner.held_back.items() if task not in paused},
         limits,
@@ -132,17 +148,17 @@ async def status(settings: Settings, database: Database, broker: Broker) -> Stat
         allowed=allowed,
         limited_by=_limit(workers, cap, allowed, pool["ramping"]),
         in_flight=sum(runner.in_flight for runner in runners),
-        broker=await _read_broker(settings, broker, tasks, replicas),
+        broker=await _read_broker(settings, broker, tasks, replicas) if broker else BrokerStatus(),
         holds=[HoldStatus(**row) for row in await database.fetch(SQL["list_holds"])],
         lanes=lanes,
         pools=pools,
         tasks=tasks,
         replicas=replicas,
-        unknown_tasks=inbox,
+        unknown_tasks={} if only else inbox,
     )
     retries = {row["task"]: row["in_s"] for row in await database.fetch(SQL["next_retries"])}
     for row, task in zip(registered, tasks, strict=True):
-        task.waiting_on = _waits(report, task, row, retries.get(task.name))
+        task.waiting_on = waits(report, task, row["sweep_problem"], retries.get(task.name))
     return report
 
 
@@ -155,21 +171,26 @@ def _limit(workers: int, cap: int, allowed: int, ramping: bool) -> Literal["work
 
 
 def _replica(row: Any) -> ReplicaStatus:
-    fields = dict(row) | {name: orjson.loads(row[name]) for name in ("settings", "running")}
+    fields = dict(row) | {name: orjson.loads(row[name]) for name in ("settings", "running", "versions")}
     fields["live"] = row["silent_s"] < row["lease_s"] / 3
     return ReplicaStatus(**orjson.loads(row["report"]) | fields)
 
 
-def _task(row: Any, states: Counter[str], inbox: int, runners: list[ReplicaStatus]) -> TaskStatus:
+def _task(row: Any, counts: list[Any], inbox: int, runners: list[ReplicaStatus]) -> TaskStatus:
+    states: Counter[str] = Counter()
+    for group in counts:
+        states[group["state"]] += group["count"]
+    stale = [
+        group for group in counts if group["state"] == "done" and group["version"] not in (None, row["version"] or "")
+    ]
     unswept = max(0, (row["source_rows"] or 0) - states.total()) if row["mid_sweep"] else 0
     left = unswept + inbox + sum(states[state] for state in ("pending", "queued", "running", "failed"))
     per_second = sum(runner.per_second.get(row["name"], 0) for runner in runners)
     return TaskStatus(
-        name=row["name"],
-        lane=row["lane"],
-        pool=row["pool"],
-        version=row["version"],
-        paused=row["paused"],
+        **row,
+        paused=row["paused_by"] is not None,
+        stale=sum(group["count"] for group in stale),
+        awaiting=sum(group["count"] for group in counts if group["awaiting"]),
         states={state: states[state] for state in STATES},
         inbox=inbox,
         unswept=unswept,
@@ -179,7 +200,7 @@ def _task(row: Any, states: Counter[str], inbox: int, runners: list[ReplicaStatu
 
 
 async def _read_broker(
-    settings: Settings, broker: Broker, tasks: list[TaskStatus], replicas: list[ReplicaStatus]
+    settings: Settings, broker: "Broker", tasks: list[TaskStatus], replicas: list[ReplicaStatus]
 ) -> BrokerStatus:
     try:
         for task in tasks:
@@ -203,45 +224,3 @@ async def _read_broker(
     if (figures and figures.alarm) or any(replica.blocked and replica.live for replica in replicas):
         return BrokerStatus(state="blocked", problem="RabbitMQ is blocked by a memory or disk alarm")
     return BrokerStatus()
-
-
-def _waits(report: Status, task: TaskStatus, row: Any, retry_in_s: float | None) -> list[str]:
-    """Why the task's open rows have no result yet, most pressing first."""
-    able = [replica for replica in report.replicas if replica.live and task.name in replica.tasks]
-    runners = [replica for replica in able if replica.role == "runner"]
-    states = task.states
-    waiting = states["pending"] + states["queued"]
-    unscheduled = task.inbox or states["pending"] or states["failed"] or row["mid_sweep"]
-    silent = [replica.name for replica in report.replicas if not replica.live and task.name in replica.tasks]
-    closed = {runner.closed.get(task.name) for runner in runners}
-    holds = [
-        hold for hold in report.holds if hold.task == task.name or (not hold.task and (waiting or "on hold" in closed))
-    ]
-    rules = sorted({runner.held_back[task.name] for runner in runners if waiting and task.name in runner.held_back})
-    if task.name == LOADTEST and not any(replica.live and replica.role == "loadtest" for replica in report.replicas):
-        return ["nothing: a load test was killed, and the next `enrich loadtest` clears what it left"]
-    reasons = [
-        task.paused and f"paused; `enrich resume {task.name}` continues",
-        *(f'{hold.kind} hold on model "{hold.model}": {hold.reason}' for hold in holds),
-        *(() if task.paused else rules),
-        row["sweep_problem"] and f"the sweep: {row['sweep_problem']}",
-        (waiting or unscheduled) and report.broker.problem,
-        unscheduled and len(able) == len(runners) and task.name != LOADTEST and "no live scheduler has this task",
-        waiting and not runners and "no live runner has this task",
-        *(f"{replica.name}: {replica.problem}" for replica in able if replica.problem and not report.broker.problem),
-        states["running"]
-        and silent
-        and f"silent replicas, whose jobs return when their lease ends: {', '.join(silent)}",
-        "a crash suspect runs alone" in closed and "a crash suspect runs alone",
-        retry_in_s is not None and f"{states['failed']:,} backing off, the next for {max(0, retry_in_s):.0f} s",
-    ]
-    if waiting and runners and not (task.paused or holds or rules):
-        reasons.append(
-            {
-                "workers": f"a free worker: all {report.workers - report.hot_spare} are busy",
-                "cap": f"a free permit: the cap is {report.cap}",
-                "overload": f"a free permit: the pool refuses calls, so {report.allowed} of {report.cap} are in use",
-                "ramp": f"a free permit: ramping up after an outage, at {report.allowed} of {report.cap}",
-            }[report.limited_by if report.in_flight else "workers"]
-        )
-    return [reason for reason in reasons if isinstance(reason, str)]

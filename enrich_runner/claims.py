@@ -3,12 +3,11 @@
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
 
-from enrich_fleet import limits
 from enrich_fleet.database import Database, isolating
 from enrich_fleet.errors import EnrichError, RowError, Skip, Unavailable
 from enrich_fleet.logs import log
@@ -18,6 +17,7 @@ from enrich_fleet.task import Task
 from enrich_fleet.text import one_line
 from enrich_runner import SQL
 from enrich_runner.batcher import Batcher
+from enrich_runner.upstream import attach_upstream
 
 _CRASHES_OF_A_SUSPECT = 2
 _tokens = random.SystemRandom()  # a handler may seed the shared generator, alike in every replica
@@ -46,6 +46,7 @@ class Claim:
     claimed_at: float = field(default_factory=time.monotonic)
     # Why the handler cannot be given this row, as the exception that it would have raised.
     obstacle: Exception | None = None
+    after: Any = None
 
     @property
     def suspect(self) -> bool:
@@ -60,13 +61,13 @@ class Claimer(Batcher[str, Claim | None]):
         database: Database,
         replica: UUID,
         task: Task,
-        source: Source | None,
+        sources: Mapping[str, Source],
         fences: set[int],
         background: Background,
     ) -> None:
         super().__init__(self._claim, background)
-        self._database, self._replica, self._task, self._source = database, replica, task, source
-        self._fences = fences
+        self._database, self._replica, self._task, self._sources = database, replica, task, sources
+        self._source, self._fences = sources.get(task.name), fences
         self._next_fence = _tokens.getrandbits(62)
 
     async def _claim(self, keys: list[str]) -> list[Claim | None]:
@@ -100,7 +101,18 @@ class Claimer(Batcher[str, Claim | None]):
                 _attach(claim, found)
                 if claim.crashes < crashes:  # saved now, or new text that kills its runner would be forgiven for ever
                     await self._database.write(SQL["start_afresh"], claim.id, claim.fence, claim.input_hash)
+            if self._task.after:
+                await self._read_upstream(list(claims.values()))
         return claims
+
+    async def _read_upstream(self, claims: list[Claim]) -> None:
+        try:
+            await persist(
+                "read an earlier task's results", lambda: attach_upstream(self._database, self._sources, claims)
+            )
+        except EnrichError as error:
+            for claim in claims:
+                claim.obstacle = Unavailable(one_line(error))
 
     async def _read(self, source: Source, keys: list[str]) -> Sequence[Input | Exception | None]:
         try:
@@ -121,6 +133,4 @@ def _attach(claim: Claim, found: Input | Exception | None) -> None:
             claim.attempts = claim.pool_errors = claim.crashes = 0
             claim.crashed_server = False
         claim.input_hash, claim.row = found.input_hash, found.row
-        if found.size > limits.ROW_BYTES:
-            message = f"the row has {found.size:,} bytes, over the limit of {limits.ROW_BYTES:,}"
-            claim.obstacle = RowError("input_too_long", message, final=True)
+        claim.obstacle = claim.obstacle or found.too_large()

@@ -70,6 +70,9 @@ class Dispatcher:
             if closed != line.closed:
                 line.closed = closed
                 self._consumer.wake()
+        for execution in self.executions if self.paused else ():
+            if execution.claim.task.name in self.paused and execution.has_spent_nothing():
+                execution.interrupt()
         self.return_unwanted()
         self.dispatch()
 
@@ -154,7 +157,7 @@ class Dispatcher:
             self._consumer.ack(delivery)
             return self._free_worker(line)
         execution = Execution(self._settings, self._pool, claim, self._prices)
-        if self.stopping or claim.fence in self._void_fences:
+        if self.stopping or line.task.name in self.paused or claim.fence in self._void_fences:
             execution.interrupt()
         self.executions.add(execution)
         try:
@@ -188,6 +191,7 @@ class Dispatcher:
             line.finished += 1
         label = _label(recorded)
         metrics.ended(line.task, label, execution.handler_s)
+        self._profiler.brakes.add(outcome, execution.usage)
         self._profiler.add(execution, label, time.monotonic() - ended_at if outcome.hooks else 0)
 
     def _note_hold(self, line: Line, execution: Execution) -> None:

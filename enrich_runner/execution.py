@@ -5,9 +5,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pydantic import BaseModel
-
-from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError, RowError, Unavailable, Unreachable
 from enrich_fleet.job import Job
 from enrich_fleet.llm.client import LLM
@@ -17,11 +14,11 @@ from enrich_fleet.llm.usage import Price
 from enrich_fleet.loops import cancel
 from enrich_fleet.profiling.stages import Profile, current
 from enrich_fleet.settings import Settings
-from enrich_fleet.stored_json import to_json
 from enrich_runner.claims import Claim
 from enrich_runner.outcomes import Outcome, after_call, after_error
 from enrich_runner.pool import Failed, Held, Pool
 from enrich_runner.routes import Route
+from enrich_runner.upstream import NotYet
 
 _SHORTEST_CALL_S = 0.01
 
@@ -39,7 +36,7 @@ class Execution:
         self._settings, self._pool = settings, pool
         llm = LLM(self._call, settings.llm_model, settings.embed_model, prices)
         self.usage = llm.usage
-        self._job = Job(claim.task.name, claim.key, claim.row, claim.payload, claim.attempts + 1, llm)
+        self._job = Job(claim.task.name, claim.key, claim.row, claim.payload, claim.attempts + 1, llm, claim.after)
         self._running: asyncio.Task[Any] | None = None
         self._callers: set[asyncio.Task[Any]] = set()
         self.interrupted = self._timed_out = False
@@ -57,7 +54,7 @@ class Execution:
                 raise self.claim.obstacle
             if self.interrupted:
                 raise asyncio.CancelledError
-            self._result = _encode(await self.claim.task.handler(self._job), self.claim.task.output)
+            self._result = self.claim.task.encode(await self.claim.task.handler(self._job))
         except BaseException as error:
             self._error = error
         finally:
@@ -80,7 +77,8 @@ class Execution:
         return self.profile is None or (self.calls_waiting > 0 and not self.calls_made)
 
     def was_turned_away(self) -> bool:
-        return self.held_on is not None or (self.interrupted and not self._timed_out)
+        handed_back = self.interrupted and not self._timed_out
+        return handed_back or self.held_on is not None or isinstance(self._error, NotYet)
 
     def enforce_timeout(self) -> None:
         # An open call has the same deadline, and fails as a call: a hung pool must be told from a slow row.
@@ -161,15 +159,6 @@ class Execution:
         self.calls_waiting += waiting
         self._calls_open += opened
         self.profile.stall(self.calls_waiting > 0 and not self._calls_open)
-
-
-def _encode(result: Any, output: type[BaseModel] | None) -> str | None:
-    try:
-        if output and result is not None and not isinstance(result, output):
-            result = output.model_validate(result)  # or the view's typed columns would quietly be NULL
-        return None if result is None else to_json(result, limits.RESULT_BYTES)
-    except (ValueError, RecursionError) as error:
-        raise RowError("bad_result", f"the result cannot be stored: {error}") from error
 
 
 def _chain(error: BaseException, depth: int = 20) -> Iterator[BaseException]:

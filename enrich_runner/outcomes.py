@@ -13,6 +13,7 @@ from enrich_fleet.llm.usage import Usage
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import excerpt
 from enrich_runner.claims import Claim, Gone
+from enrich_runner.upstream import NotYet
 
 _POOL_ERRORS_PER_CHARGE = 10
 _ROWS_FAULT_ON_A_HEALTHY_POOL = (Sign.TOO_LONG, Sign.REJECTED, Sign.UNCLEAR, Sign.TIMEOUT, Sign.NOT_AN_ANSWER)
@@ -26,7 +27,7 @@ class Outcome:
     error: str | None = None
     raw_reply: str | None = None
     charged: bool = False
-    wait_s: float = 0
+    wait_s: float | None = 0  # None: until an earlier task wakes the row
     result: str | None = None
     hooks: Sequence[CommitHook] = ()
     usage: Usage = field(default_factory=Usage)
@@ -45,6 +46,8 @@ class Verdict:
 
 def after_error(settings: Settings, claim: Claim, error: BaseException) -> Outcome:
     """For whatever a handler raises, other than a failed call."""
+    if isinstance(error, NotYet):
+        return Outcome(claim, "pending", wait_s=None)
     if isinstance(error, Skip):
         return _outcome(claim, "skipped", "gone" if isinstance(error, Gone) else "skipped", str(error) or "skipped")
     if isinstance(error, Unavailable):

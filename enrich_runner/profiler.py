@@ -1,4 +1,4 @@
-"""Writes this replica's run summaries: at once when it is quiet, and a few times a second when it is busy."""
+"""Writes this replica's run summaries and brakes: at once when it is quiet, and a few times a second when busy."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from enrich_fleet.database import Database
 from enrich_fleet.loops import Loop
 from enrich_fleet.profiling.store import Collector, Group
 from enrich_fleet.queries import SQL
+from enrich_runner.brakes import Brakes
 from enrich_runner.execution import Execution
 
 _GAP_S = 0.25
@@ -18,6 +19,7 @@ class Profiler(Loop):
     def __init__(self, database: Database) -> None:
         super().__init__("saving profiles", self._save, 3600)
         self._database, self._collector = database, Collector()
+        self.brakes = Brakes(database)
         self._unsaved: list[tuple[object, ...]] = []
 
     def add(self, execution: Execution, outcome: str, hooks_s: float) -> None:
@@ -34,6 +36,7 @@ class Profiler(Loop):
         await asyncio.sleep(_GAP_S - (time.monotonic() - began))
 
     async def _flush(self) -> None:
+        await self.brakes.save()
         # The batch is kept until it is known to be saved. Its ids make a second write harmless.
         for _ in range(2 if self._unsaved else 1):
             self._unsaved = self._unsaved or self._collector.take()

@@ -58,7 +58,7 @@ async def run_runner(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> N
     with serving(settings.metrics_port, lambda: runner.problem() if runner else "starting"):
         async with Database(settings, size=HOOK_CONNECTIONS + 2) as database, Gateway(settings) as gateway:
             async with Broker(settings, "start-up") as broker:
-                sources = await prepare(database, broker, fleet, stop)
+                sources = await prepare(database, broker, fleet, stop, as_runner=True)
             if sources is not None:
                 runner = Runner(settings, fleet, database, gateway, sources)
                 async with fleet.connections.pooled(settings):
@@ -71,16 +71,19 @@ class Runner:
     ) -> None:
         self._settings, self._database = settings, database
         background = self._background = Background()
-        member = self._member = Membership(settings, "runner", [*fleet.tasks, LOADTEST])
+        own = [task.for_model(settings.llm_model) for task in fleet.tasks.values()]
+        member = self._member = Membership(
+            settings, "runner", {task.name: task.version for task in own} | {LOADTEST: None}
+        )
         lease = self._lease = Lease(settings, member, self)
         pool = self._pool = Pool(settings, database, member.id, lease, gateway, background)
         # The fencing tokens of every row that this replica has claimed, or is claiming.
         self._fences: set[int] = set()
-        tasks = [*fleet.tasks.values(), loadtest_task(0, lease.permits)]
+        tasks = [*own, loadtest_task(0, lease.permits)]
         policy = Policy(tasks, fleet.shard_writers, settings.kg_pool_memory_gen_cap, settings.kg_pool_acquisition_floor)
         lines = []
         for task, budgets in zip(tasks, policy.budgets().values(), strict=True):
-            claimer = Claimer(database, member.id, task, sources.get(task.name), self._fences, background)
+            claimer = Claimer(database, member.id, task, sources, self._fences, background)
             lines.append(line := Line(task, claimer, settings.prefetch, budgets))
             line.closed = "starting"
             if task.shape:
@@ -215,7 +218,7 @@ class Runner:
             self._announce()
 
     def _announce(self) -> None:
-        workers = self._settings.prefetch + sum(peer.workers for peer in self._lease.peers())
+        workers = self._settings.prefetch + sum(peer.workers for peer in self._lease.runners())
         cap = self._lease.cap
         limit = "cap" if cap <= workers else "workers"
         log.info("runner started", replica=self._member.name, fleet_workers=workers, cap=cap, limited_by=limit)

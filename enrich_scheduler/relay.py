@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import defaultdict
 
 import asyncpg
 
@@ -86,7 +87,7 @@ class Folder(_Polling):
         requests = await database.fetch(SHARED["read_inbox"], name, _FOLD_BATCH)
         keys = [request["target_key"] for request in requests]
         rows = await isolating(keys, source.look_up) if source else [Found(key, None) for key in keys]
-        offers, gone = [], {}
+        offers, gone = defaultdict[str, list[Offer]](list), {}
         for request, row in zip(requests, rows, strict=True):
             if isinstance(row, Exception):
                 reason = excerpt(f"bad key: {one_line(row)}", 500)
@@ -94,9 +95,10 @@ class Folder(_Polling):
             elif source and row.input_hash is None:
                 gone[request["id"]] = row.target_key
             else:
-                offers.append(Offer(*row, request["priority"], request["payload"], request["id"]))
-        if await offer(database, name, "manual", offers):
-            self._publisher.wake()
+                offers[request["trigger"]].append(Offer(*row, request["priority"], request["payload"], request["id"]))
+        for trigger in sorted(offers):  # manual last, so that its payload wins
+            if await offer(database, name, trigger, offers[trigger]):
+                self._publisher.wake()
         if gone:
             await database.fetch(SHARED["mark_gone"], name, list(gone.values()), list(gone))
         return len(requests)

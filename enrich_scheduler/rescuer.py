@@ -33,6 +33,16 @@ class JobRescuer(Loop):
         await database.fetch(SQL["drop_abandoned_holds"], settings.lease_s)
 
 
+async def shortfall(database: Database, broker: Broker, task: str, priority: int) -> tuple[int, bool]:
+    """How many messages the queue of this priority lacks, and whether it exists."""
+    queue = topology.queue_for(task, priority)
+    # In this order, whatever is published or consumed between the readings can only hide a shortfall, not fake one.
+    asked_at = await database.value(SQL["clock"])
+    depth = await broker.depth(queue)
+    expected = await database.value(SQL["count_missing"], task, priority == 1, queue, asked_at)
+    return expected - (depth.ready if depth else 0), depth is not None
+
+
 class MessageRescuer(Loop):
     """Compares counts, so a queue that is merely slow, whose count matches, is left alone."""
 
@@ -56,13 +66,10 @@ class MessageRescuer(Loop):
 
     async def _check_queue(self, task: str, priority: int) -> None:
         queue, urgent = topology.queue_for(task, priority), priority == 1
-        # In this order, whatever is published or consumed between the readings can only hide a shortfall, not fake one.
-        asked_at = await self._database.value(SQL["clock"])
-        depth = await self._broker.depth(queue)
-        if depth is None:
+        missing, exists = await shortfall(self._database, self._broker, task, priority)
+        if not exists:
             await self._broker.declare(task, again=True)
-        expected = await self._database.value(SQL["count_missing"], task, urgent, queue, asked_at)
-        shortfalls = [*self._shortfalls.pop(queue, []), expected - (depth.ready if depth else 0)]
+        shortfalls = [*self._shortfalls.pop(queue, []), missing]
         if shortfalls[-1] <= 0:
             return
         if len(shortfalls) < _PASSES_TO_BE_SURE:

@@ -48,9 +48,10 @@ class Scheduler:
     def __init__(
         self, settings: Settings, fleet: Fleet, database: Database, relay_broker: Broker, rescue_broker: Broker
     ) -> None:
-        self.member = Membership(settings, "scheduler", fleet.tasks)
+        self.member = Membership(settings, "scheduler", dict.fromkeys(fleet.tasks))
         self._settings, self._fleet, self._database, self._relay_broker = settings, fleet, database, relay_broker
         self._led: list[str] = []
+        self._swept: set[str] = set()
         self._sweepers: dict[str, Sweeper] = {}
         self._publisher = Publisher(settings, database, relay_broker)
         self._queue_check = MessageRescuer(settings, database, rescue_broker, lambda: self._led)
@@ -79,7 +80,7 @@ class Scheduler:
         return loops
 
     def _leads(self, task: str) -> bool:
-        return task in self._led
+        return task in self._swept
 
     def problem(self) -> str | None:
         return self._queue_check.problem if self.member.in_touch() else "no heartbeat has reached Postgres"
@@ -88,12 +89,12 @@ class Scheduler:
         blocked = await self._relay_broker.blocked()
         problem = self._publisher.problem or self._queue_check.problem
         report = {"blocked": blocked, "problem": problem, "schedules": list(self._fleet.schedules)}
-        if await self.member.beat({}, report) is None:
+        if (view := await self.member.beat({}, report)) is None:
             await self.member.join()
             return 0
         others = {row[0] for row in await self.member.database.fetch(SQL["tasks_led_by_others"], self.member.id)}
-        before, self._led = self._led, [task for task in self._fleet.tasks if task not in others]
-        for task, sweeper in self._sweepers.items():
-            if task in self._led and task not in before:
-                sweeper.wake()
+        self._led = [task for task in self._fleet.tasks if task not in others]
+        before, self._swept = self._swept, self._sweepers.keys() - others - view.cancelled
+        for task in self._swept - before:
+            self._sweepers[task].wake()
         return None

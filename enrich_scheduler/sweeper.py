@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 
 from enrich_fleet import limits
-from enrich_fleet.database import BAD_VALUE, Database, isolating
+from enrich_fleet.database import BAD_VALUE, Database
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.inbox import NORMAL
 from enrich_fleet.loops import Loop
 from enrich_fleet.offers import Offer, offer
 from enrich_fleet.queries import SQL as SHARED
 from enrich_fleet.settings import Settings
-from enrich_fleet.source import Found, Source
+from enrich_fleet.source import Source
 from enrich_fleet.text import excerpt, one_line
 from enrich_scheduler import SQL
 
@@ -95,18 +95,10 @@ class Sweeper(Loop):
 
     async def _seek_gone(self) -> float:
         began = time.monotonic()
-        rows = await self._database.fetch(SQL["page_ledger"], self._task, self._cursor, self._page_size)
+        rows = await self._database.fetch(SHARED["page_keys"], self._task, self._cursor, self._page_size)
         if not rows:
             return await self._end()
-        keys = [row["target_key"] for row in rows if not row["gone"]]
-        found = await isolating(keys, self._source.look_up)
-        # A row whose key is now spelled differently, as citext allows, has a new ledger row of its own.
-        gone = [
-            key
-            for key, row in zip(keys, found, strict=True)
-            if not (isinstance(row, Found) and row.input_hash and row.target_key == key)
-        ]
-        if gone:
+        if gone := await self._source.absent([row["target_key"] for row in rows if not row["gone"]]):
             await self._database.fetch(SHARED["mark_gone"], self._task, gone, [])
         self._cursor = rows[-1]["target_key"]
         return (time.monotonic() - began) * _REST

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -62,3 +62,14 @@ def report(result: Report, as_json: bool, show: Callable[[Report], None]) -> Non
         print(result.model_dump_json(indent=2))
     else:
         show(result)
+
+
+def parse_payload(text: str | None) -> Any:
+    import json
+
+    from enrich_fleet.errors import EnrichError
+
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise EnrichError(f"--payload is not JSON: {error}.") from error

@@ -1,7 +1,7 @@
-"""Commands that steer and watch the fleet. Each is a thin skin on one function of enrich_fleet."""
+"""`enrich enqueue` and `enrich status`. Each is a thin skin on one function of enrich_fleet."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -10,8 +10,8 @@ from enrich_console.commands.common import (
     Json,
     TaskName,
     UnusedApp,
-    connected,
     connected_with_broker,
+    parse_payload,
     read_settings,
     report,
 )
@@ -39,7 +39,7 @@ def enqueue(
 
     if everything == bool(keys) or (everything and payload):
         raise EnrichError("Give either keys, with or without --payload, or --all.")
-    settings, value = read_settings(app), _json(payload)
+    settings, value = read_settings(app), parse_payload(payload)
     named = _keys_from_stdin() if keys == ["-"] else keys or []
     if settings.enrich_app:
         _register_if_new(settings, task)
@@ -52,17 +52,6 @@ def enqueue(
         ),
     )
     report(result, as_json, _show_enqueued)
-
-
-def _json(text: str | None) -> Any:
-    import json
-
-    from enrich_fleet.errors import EnrichError
-
-    try:
-        return None if text is None else json.loads(text)
-    except ValueError as error:
-        raise EnrichError(f"--payload is not JSON: {error}.") from error
 
 
 def _keys_from_stdin() -> list[str]:
@@ -121,39 +110,3 @@ def status(app: UnusedApp = None, as_json: Json = False) -> None:
 
     settings = read_settings()
     report(connected_with_broker(settings, lambda db, broker: read_status(settings, db, broker)), as_json, show_status)
-
-
-@commands.command()
-def pause(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None:
-    """Start no more jobs of a task. Running ones finish."""
-    _set_paused(task, True, as_json)
-
-
-@commands.command()
-def resume(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None:
-    """Continue a paused task."""
-    _set_paused(task, False, as_json)
-
-
-def _set_paused(task: str, paused: bool, as_json: bool) -> None:
-    from enrich_fleet.controls import set_paused
-
-    result = connected(read_settings(), lambda database: set_paused(database, task, paused))
-    report(result, as_json, lambda _: print(f"{task} is {'paused' if paused else 'resumed'}."))
-
-
-@commands.command()
-def cap(
-    calls: Annotated[int | None, typer.Argument(metavar="N")] = None,
-    reset: Annotated[bool, typer.Option("--reset", help="Return to the runners' LLM_MAX_IN_FLIGHT.")] = False,
-    app: UnusedApp = None,
-    as_json: Json = False,
-) -> None:
-    """Change how many calls the fleet may have open, without a redeploy."""
-    from enrich_fleet.controls import set_cap
-    from enrich_fleet.errors import EnrichError
-
-    if reset == (calls is not None):
-        raise EnrichError("Give either a number or --reset.")
-    result = connected(read_settings(), lambda database: set_cap(database, calls))
-    report(result, as_json, lambda _: print(f"The cap is {calls or 'LLM_MAX_IN_FLIGHT again'}."))

@@ -27,7 +27,11 @@ def finished_content(reply: Reply, prompt_chars: int) -> str:
     if (reason := choice.get("finish_reason")) not in _FINISHED:
         advice = "; raise max_tokens" if reason == "length" else ""
         raise RowError("answer_cut", f"the answer stopped early ({reason}){advice}", raw_reply=reply.text())
-    match choice.get("message"):
+    return content_of(reply)
+
+
+def content_of(reply: Reply) -> str:
+    match reply.data["choices"][0].get("message"):
         case {"content": str(content)}:
             return content
     return ""

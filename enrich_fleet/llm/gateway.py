@@ -4,6 +4,7 @@ import asyncio
 import base64
 import functools
 import math
+import time
 from typing import Any, Self
 
 import aiohttp
@@ -68,6 +69,7 @@ class Gateway:
         url, headers = self._target(task, lane, shape.embedding)
         body = orjson.dumps(shape.body(content))
         request = httpx.Request("POST", url, headers=headers, content=body, extensions=self._extensions)
+        began = time.monotonic()
         timeout_s = min(within_s, self._settings.llm_timeout_s)
         if timeout_s == within_s:
             request.headers["x-litellm-timeout"] = _proxy_timeout(timeout_s)
@@ -82,7 +84,7 @@ class Gateway:
             raise CallFailed(Sign.REFUSED if refused else Sign.DROPPED, one_line(error)) from error
         cost = reported_cost(response.headers)
         if response.status_code == 200 and (data := _parse(raw, "data" if shape.embedding else "choices")):
-            return Reply(data, raw, cost)
+            return Reply(data, raw, cost, time.monotonic() - began, len(body))
         fault = classify(response.status_code, response.headers, raw.decode(errors="replace"))
         fault.cost = cost
         raise fault

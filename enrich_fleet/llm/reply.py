@@ -7,6 +7,8 @@ class Reply(NamedTuple):
     data: dict[str, Any]
     raw: bytes
     cost: float | None = None
+    seconds: float = 0
+    sent_bytes: int = 0
 
     def tokens(self, kind: str) -> int | None:
         usage = self.data.get("usage")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.llm.reply import Reply
 
+_BYTES_PER_TOKEN = 4
+
 
 class Price(NamedTuple):
     """Per million tokens."""
@@ -25,12 +27,18 @@ class Usage:
     failed_calls: int = 0
     # Those of answers that were thrown away. If the run fails, the rest are wasted too.
     wasted_tokens: int = 0
+    # For replies that reported none. Only a budget counts these, since it must run out on any server.
+    guessed_tokens: int = 0
     cost: float = 0
     # Counts of calls.
     known_usage: int = 0
     unknown_usage: int = 0
     known_cost: int = 0
     unknown_cost: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return (self.prompt_tokens or 0) + (self.completion_tokens or 0)
 
     def add(self, reply: Reply, price: Price | None) -> int:
         """Returns the reply's tokens."""
@@ -44,6 +52,9 @@ class Usage:
         # A proxy with no price for a self-hosted model may say 0, so the app's price outranks that.
         if price and not cost:
             cost = ((prompt or 0) * price.prompt + (completion or 0) * price.completion) / 1e6 if known else None
+        if not known:
+            answered = len(reply.raw) if "choices" in reply.data else 0
+            self.guessed_tokens += (reply.sent_bytes + answered) // _BYTES_PER_TOKEN
         self._count(known, cost)
         return (prompt or 0) + (completion or 0)
 
@@ -63,7 +74,7 @@ class Usage:
 
     def add_to(self, sums: MutableMapping[str, Any], *, useful: bool) -> None:
         if self.calls:
-            tokens = (self.prompt_tokens or 0) + (self.completion_tokens or 0)
+            tokens = self.tokens
             sums["tokens"] += tokens
             sums["wasted_tokens"] += self.wasted_tokens if useful else tokens
             for name in ("calls", "failed_calls", "cost", "known_usage", "unknown_usage", "known_cost", "unknown_cost"):

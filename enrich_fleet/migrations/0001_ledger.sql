@@ -6,9 +6,18 @@ CREATE TABLE enrich.tasks (
     pool text,
     keep_s double precision,
     version text,
+    -- The LLM_MODEL that is part of the version, for a process that has none set.
+    default_model text,
     source jsonb,
+    -- The tasks that it comes after, the nearest first.
+    after text[] NOT NULL DEFAULT '{}',
     view_sql text,
-    paused boolean NOT NULL DEFAULT false,
+    paused_by text CHECK (paused_by IN ('operator', 'budget', 'invalid answers')),
+    token_budget bigint,
+    tokens_spent bigint NOT NULL DEFAULT 0,
+    -- Its sweep is stopped, and until this time runners keep off it.
+    cancelled boolean NOT NULL DEFAULT false,
+    cancelling_until timestamptz,
     -- The last key of an unfinished pass over the source, and the end of the last finished one.
     sweep_cursor text,
     swept_at timestamptz,
@@ -17,6 +26,7 @@ CREATE TABLE enrich.tasks (
 );
 
 -- The ledger, and the outbox: a row with a due_at is owed a message at that time.
+-- That is infinity while it waits for the task that its own comes after.
 CREATE TABLE enrich.task_state (
     id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     task text COLLATE "C" NOT NULL,
@@ -31,10 +41,15 @@ CREATE TABLE enrich.task_state (
     schedule text,
     payload jsonb,
     input_hash bytea,
+    -- The version that it was last done with, and the result_mark of the earlier task that it was last given.
+    version text,
+    after_mark text,
     -- The source row was deleted, or no longer passes the task's filter.
     gone boolean NOT NULL DEFAULT false,
     -- It was enqueued while running, so the input is looked at again afterwards.
     again boolean NOT NULL DEFAULT false,
+    -- It was cancelled while running, so it is not tried again.
+    cancelling boolean NOT NULL DEFAULT false,
     replays integer NOT NULL DEFAULT 0,
     pool_errors integer NOT NULL DEFAULT 0,
     crashes integer NOT NULL DEFAULT 0,
@@ -111,6 +126,7 @@ CREATE TABLE enrich.inbox (
     payload jsonb,
     -- From a runner, for a row that was enqueued while it ran. Its payload is the one in the ledger.
     second_look boolean NOT NULL DEFAULT false,
+    trigger text NOT NULL DEFAULT 'manual',
     PRIMARY KEY (task, id)
 );
 
@@ -132,11 +148,12 @@ CREATE TABLE enrich.junk (
 -- One row per live process. The permits of all rows never add up to more than the cap.
 CREATE TABLE enrich.replicas (
     id uuid PRIMARY KEY,
-    role text NOT NULL CHECK (role IN ('runner', 'scheduler', 'loadtest')),
+    role text NOT NULL CHECK (role IN ('runner', 'scheduler', 'loadtest', 'caller')),
     name text NOT NULL,
     version text NOT NULL,
     settings jsonb NOT NULL,
     tasks text[] NOT NULL,
+    versions jsonb NOT NULL,
     lease_s double precision NOT NULL,
     started_at timestamptz NOT NULL DEFAULT now(),
     seen_at timestamptz NOT NULL DEFAULT now(),
@@ -175,6 +192,12 @@ CREATE TABLE enrich.holds (
     PRIMARY KEY (model, task, output),
     CHECK ((kind IS NULL) = (reason IS NULL))
 );
+
+-- Each task's latest distinct rows that got an answer, as ledger ids, oldest first. Negative: the answer was invalid.
+CREATE TABLE enrich.recent_answers (
+    task text PRIMARY KEY,
+    answers bigint[] NOT NULL
+) WITH (fillfactor = 30);
 
 -- next_at is NULL until a scheduler has worked it out.
 CREATE TABLE enrich.schedules (
@@ -245,6 +268,25 @@ RETURNS void LANGUAGE sql SET DateStyle = 'ISO' AS $$
         CASE WHEN json_typeof(to_json(key)) = 'array' THEN to_json(key)::text ELSE key::text END
     ], priority, payload)
 $$;
+
+CREATE FUNCTION enrich.latest_distinct(answers bigint[], most integer) RETURNS bigint[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(array_agg(answer ORDER BY place), '{}') FROM (
+        SELECT * FROM (
+            SELECT DISTINCT ON (abs(answer)) answer, place FROM unnest(answers) WITH ORDINALITY AS a(answer, place)
+            ORDER BY abs(answer), place DESC
+        ) last_of_each ORDER BY place DESC LIMIT most
+    ) latest
+$$;
+
+-- What a later task depends on: it changes when the row's result does. NULL while the row has not finished.
+CREATE FUNCTION enrich.result_mark(of_task text, key text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (
+        SELECT CASE s.state WHEN 'skipped' THEN s.state WHEN 'done' THEN (
+            SELECT encode(substr(sha256(textsend(coalesce(result::text, ''))), 1, 16), 'hex')
+            FROM enrich.results r WHERE r.task = s.task AND r.target_key = s.target_key) END
+        FROM enrich.task_state s WHERE s.task = of_task COLLATE "C" AND s.target_key = key COLLATE "C");
+END $$;
 
 -- Returns the new tick's key.
 CREATE FUNCTION enrich.add_tick(schedule_name text, tick_priority integer) RETURNS text LANGUAGE sql AS $$

@@ -4,7 +4,7 @@ SELECT enrich.enqueue_many($1, $2::text[], $3::integer, $4::text::jsonb);
 
 -- name: read_inbox
 -- Second looks come first, because the last payload wins and theirs is older than any still in the inbox.
-SELECT id, target_key, priority,
+SELECT id, target_key, priority, trigger,
        CASE WHEN second_look THEN (SELECT payload FROM enrich.task_state s
                                    WHERE s.task = $1 AND s.target_key = batch.target_key)
             ELSE payload END AS payload
@@ -15,26 +15,35 @@ ORDER BY second_look DESC, id;
 -- The one way into the ledger. $1 task, $2 trigger, then one element per row; a task without a source has no hashes.
 -- A row from the inbox counts only for whoever deletes it there, so that two schedulers cannot both apply it.
 -- Returns the keys that now wait to be published.
-WITH taken AS (
+WITH declared AS (
+    SELECT after[1] AS earlier FROM enrich.tasks WHERE name = $1
+), stopped AS (
+    -- A cancelled task takes only what is asked for by name. The lock has a cancel wait for this statement.
+    SELECT cancelled FROM enrich.tasks WHERE name = $1 AND $2 <> 'manual' FOR SHARE
+), taken AS (
     DELETE FROM enrich.inbox WHERE task = $1 AND id = ANY ($7::bigint[]) RETURNING id
 ), offered AS (
     SELECT DISTINCT ON (key COLLATE "C") key, input_hash, payload, min(priority) OVER (PARTITION BY key COLLATE "C") AS priority, place
     FROM unnest($3::text[], $4::bytea[], $5::smallint[], $6::text[], $7::bigint[])
         WITH ORDINALITY AS o(key, input_hash, priority, payload, inbox_id, place)
-    WHERE inbox_id IS NULL OR inbox_id IN (SELECT id FROM taken)
+    WHERE (inbox_id IS NULL OR inbox_id IN (SELECT id FROM taken)) AND (SELECT cancelled FROM stopped) IS NOT TRUE
     ORDER BY key COLLATE "C", place DESC
 ), written AS (
-    INSERT INTO enrich.task_state AS s (task, trigger, target_key, input_hash, priority, payload)
-    SELECT $1, $2, key, input_hash, priority, payload::jsonb FROM offered ORDER BY place
+    INSERT INTO enrich.task_state AS s (task, trigger, target_key, input_hash, priority, payload, due_at)
+    SELECT $1, $2, key, input_hash, priority, payload::jsonb,
+           CASE WHEN $2 = 'sweep' AND (SELECT earlier IS NOT NULL AND enrich.result_mark(earlier, key) IS NULL FROM declared)
+                THEN 'infinity' ELSE now() END
+    FROM offered ORDER BY place
     ON CONFLICT (task, target_key) DO UPDATE
-    SET (state, due_at, priority, trigger, payload, again, gone, finished_at, error, cause,
+    SET (state, due_at, priority, trigger, payload, again, cancelling, gone, finished_at, error, cause,
          attempts, replays, pool_errors, crashes, crashed_server) = (
         SELECT CASE WHEN restart OR promote THEN 'pending' ELSE s.state END,
-               CASE WHEN restart OR promote THEN now() ELSE s.due_at END,
+               CASE WHEN restart OR promote OR s.due_at = 'infinity' THEN now() ELSE s.due_at END,
                CASE WHEN restart OR promote THEN excluded.priority ELSE s.priority END,
                CASE WHEN restart OR promote THEN excluded.trigger ELSE s.trigger END,
                CASE WHEN sourced THEN coalesce(excluded.payload, s.payload) ELSE excluded.payload END,
                s.state = 'running' AND (s.again OR sourced OR excluded.payload IS DISTINCT FROM s.payload),
+               s.cancelling AND excluded.trigger <> 'manual',
                false,
                CASE WHEN NOT restart THEN s.finished_at END,
                CASE WHEN NOT restart THEN s.error END,
@@ -47,7 +56,8 @@ WITH taken AS (
         FROM (SELECT excluded.input_hash IS NOT NULL AS sourced) source,
         LATERAL (SELECT
             CASE WHEN s.state IN ('done', 'skipped', 'dead')
-                 THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash
+                 THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash OR coalesce(
+                     enrich.result_mark((SELECT earlier FROM declared), s.target_key) <> coalesce(s.after_mark, ''), false)
                  ELSE s.state = 'cancelled' AND excluded.trigger = 'manual' END AS restart,
             -- Only a move to the urgent queue is worth a second message.
             excluded.trigger <> 'sweep' AND excluded.priority < s.priority

@@ -1,5 +1,6 @@
 -- name: join_fleet
-INSERT INTO enrich.replicas (id, role, name, version, settings, tasks, lease_s) VALUES ($1, $2, $3, $4, $5, $6, $7)
+INSERT INTO enrich.replicas (id, role, name, version, settings, tasks, lease_s, versions)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
 ON CONFLICT (id) DO NOTHING;
 
 -- name: heartbeat
@@ -32,7 +33,8 @@ SELECT json_build_object(
             'model', model, 'task', task, 'output', output, 'kind', kind, 'reason', reason,
             'probe_in_s', extract(epoch FROM probe_at - now()))
         FROM enrich.holds WHERE kind IS NOT NULL),
-    'paused', ARRAY(SELECT name FROM enrich.tasks WHERE paused))
+    'paused', ARRAY(SELECT name FROM enrich.tasks WHERE paused_by IS NOT NULL OR cancelling_until > now()),
+    'cancelled', ARRAY(SELECT name FROM enrich.tasks WHERE cancelled))
 FROM me;
 
 -- name: renew_blocked

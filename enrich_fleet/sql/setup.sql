@@ -36,21 +36,27 @@ WHERE c.relnamespace = 'enrich'::regnamespace AND c.relname = $1::text;
 SELECT source ->> 'key' FROM enrich.tasks
 WHERE name = $1 AND source -> 'key' <> to_jsonb($2::text[]) AND EXISTS (SELECT FROM enrich.task_state WHERE task = $1);
 
+-- name: find_default_model
+-- The runners decide it. Another process's setting $2 counts only while none of them is live.
+SELECT coalesce(
+    (SELECT settings ->> 'llm_model' FROM enrich.replicas
+     WHERE role = 'runner' AND $1 = ANY (tasks) AND seen_at > now() - make_interval(secs => lease_s / 3)
+     ORDER BY started_at DESC LIMIT 1),
+    $2, (SELECT default_model FROM enrich.tasks WHERE name = $1));
+
 -- name: register_task
--- A changed source starts its sweep afresh.
-INSERT INTO enrich.tasks AS t (name, lane, version, source, view_sql, lane_rules, pool, keep_s)
-VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+-- A changed source starts its sweep afresh, and a new version is not judged by the old one's answers.
+WITH forgotten AS (
+    DELETE FROM enrich.recent_answers
+    WHERE task = $1 AND (SELECT version FROM enrich.tasks WHERE name = $1) IS DISTINCT FROM $3
+)
+INSERT INTO enrich.tasks AS t (name, lane, version, source, view_sql, lane_rules, pool, keep_s, after, default_model)
+VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
 ON CONFLICT (name) DO UPDATE
-SET lane = excluded.lane, version = excluded.version, source = excluded.source, view_sql = excluded.view_sql,
-    lane_rules = excluded.lane_rules, pool = excluded.pool, keep_s = excluded.keep_s,
+SET lane = $2, version = $3, source = $4, view_sql = $5, lane_rules = $6, pool = $7, keep_s = $8, after = $9,
+    default_model = $10,
     sweep_cursor = CASE WHEN t.source = excluded.source THEN t.sweep_cursor END,
     swept_at = CASE WHEN t.source = excluded.source THEN t.swept_at END;
 
 -- name: registered_tasks
-SELECT name, lane, source FROM enrich.tasks ORDER BY name;
-
--- name: set_paused
-UPDATE enrich.tasks SET paused = $2 WHERE name = $1 RETURNING pg_notify('enrich_fleet', '');
-
--- name: set_cap
-UPDATE enrich.pool SET cap_override = $1 RETURNING pg_notify('enrich_fleet', '');
+SELECT name, lane, version, source, after, cancelled, sweep_problem FROM enrich.tasks ORDER BY name;

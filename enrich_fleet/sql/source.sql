@@ -40,8 +40,21 @@ SELECT {target_key} FROM {table} WHERE {eligible} GROUP BY {key} HAVING count(*)
 -- name: source_null_key
 SELECT true FROM {table} WHERE {eligible} AND NOT {has_key} LIMIT 1;
 
--- name: source_estimate
-SELECT nullif(reltuples, -1)::bigint FROM pg_class WHERE oid = $1;
+-- name: source_count
+SELECT count(*) FROM (SELECT FROM {table} WHERE {eligible} LIMIT $1) enrich_some;
+
+-- name: source_plan
+EXPLAIN (FORMAT JSON) SELECT FROM {table} WHERE {eligible};
+
+-- name: source_first_keys
+SELECT {target_key} FROM {table} WHERE {has_key} AND {eligible} ORDER BY {key} LIMIT $1;
+
+-- name: source_matching
+-- Source.matching puts in enrich_view and the condition. A name is the table's column first, and then the view's.
+SELECT enrich_key FROM unnest($1::text[]) WITH ORDINALITY AS enrich_asked(enrich_key, enrich_place)
+LEFT JOIN LATERAL (SELECT * FROM enrich.enrich_view WHERE target_key = enrich_key COLLATE "C" LIMIT 1) enrich_view ON true
+WHERE (SELECT true FROM {table} WHERE ({key}) = ({asked}) AND enrich_condition LIMIT 1)
+ORDER BY enrich_place;
 
 -- name: source_look_up
 -- Each key as the table spells it, and the hash of its input. No hash means no eligible row.
@@ -59,7 +72,8 @@ LATERAL (SELECT {input} AS enrich_input OFFSET 0) enrich_built;
 
 -- name: source_page
 -- The next $3 rows after key $2, eligible or not, so that a narrow filter cannot make a page unbounded.
--- Returns those that the ledger of task $1 lacks, has finished on other input, or wrongly holds for gone.
+-- Returns those that the ledger of task $1 lacks, has finished on other input, or wrongly holds for gone. For a task
+-- that comes after another, that one's result is input too.
 WITH enrich_page AS MATERIALIZED (
     SELECT {target_key} AS target_key, CASE WHEN {eligible} THEN substr(sha256({input}), 1, 16) END AS input_hash,
            row_number() OVER (ORDER BY {key}) AS place
@@ -69,7 +83,10 @@ WITH enrich_page AS MATERIALIZED (
 ), enrich_compared AS (
     SELECT p.*, octet_length(p.target_key) > $4 AS too_long,
            s.state IS NULL OR s.gone
-               OR (s.state IN ('done', 'skipped', 'dead') AND s.input_hash IS DISTINCT FROM p.input_hash) AS changed
+               OR (s.state IN ('done', 'skipped', 'dead') AND s.input_hash IS DISTINCT FROM p.input_hash)
+               OR ((s.state IN ('done', 'skipped', 'dead') OR s.due_at = 'infinity') AND coalesce(
+                   enrich.result_mark((SELECT after[1] FROM enrich.tasks WHERE name = $1), p.target_key)
+                       <> CASE WHEN s.state = 'pending' THEN '' ELSE coalesce(s.after_mark, '') END, false)) AS changed
     FROM enrich_page p
     LEFT JOIN LATERAL (
         SELECT * FROM enrich.task_state WHERE task = $1 AND target_key = p.target_key COLLATE "C" LIMIT 1

@@ -31,14 +31,10 @@ UPDATE enrich.tasks SET sweep_problem = $2 WHERE name = $1;
 -- name: count_swept_waiting
 SELECT (SELECT count(*) FROM enrich.task_state WHERE task = $1 AND state = 'queued' AND trigger = 'sweep')
      + (SELECT count(*) FROM enrich.task_state
-        WHERE task = $1 AND due_at IS NOT NULL AND state = 'pending' AND trigger = 'sweep');
+        WHERE task = $1 AND priority IN (0, 1, 2, 3) AND due_at < 'infinity' AND state = 'pending' AND trigger = 'sweep');
 
 -- name: count_present
 SELECT count(*) FROM enrich.task_state WHERE task = $1 AND NOT gone;
-
--- name: page_ledger
-SELECT target_key, gone FROM enrich.task_state
-WHERE task = $1 AND ($2::text IS NULL OR target_key > $2) ORDER BY target_key LIMIT $3;
 
 -- name: rescue_orphans
 -- Rows that were running on a replica that is gone. Only one that ran alone is charged, and then waits $1 seconds.
@@ -48,12 +44,14 @@ WITH orphans AS (
     FOR UPDATE SKIP LOCKED
 ), rescued AS (
     UPDATE enrich.task_state s
-    SET state = coalesce(on_crash, 'pending'), on_crash = NULL, fence = NULL, crashes = crashes + 1,
+    SET state = CASE WHEN cancelling THEN 'cancelled' ELSE coalesce(on_crash, 'pending') END, cancelling = false,
+        on_crash = NULL, fence = NULL, crashes = crashes + 1,
         attempts = attempts + charged::integer, cause = 'crash',
         error = CASE WHEN charged THEN 'its runner died or froze while running this row alone'
                      ELSE 'its runner was lost' END,
-        due_at = now() + make_interval(secs => CASE on_crash WHEN 'failed' THEN $1::double precision ELSE 0 END),
-        finished_at = CASE on_crash WHEN 'dead' THEN now() END
+        due_at = CASE WHEN NOT cancelling
+                      THEN now() + make_interval(secs => CASE on_crash WHEN 'failed' THEN $1::float8 ELSE 0 END) END,
+        finished_at = CASE WHEN cancelling OR on_crash = 'dead' THEN now() END
     FROM orphans WHERE s.id = orphans.id
     RETURNING s.*, charged
 ), looked_at_again AS (

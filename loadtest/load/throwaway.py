@@ -29,7 +29,7 @@ _LOOK_AGAIN_S = 0.05
 class Throwaway:
     def __init__(self, settings: Settings, database: Database, broker: Broker) -> None:
         self._settings, self._database, self._broker = settings, database, broker
-        self._member = Membership(settings, "loadtest", [])
+        self._member = Membership(settings, "loadtest", {})
         self._borrows = self._told = 0
         self._heartbeat = Loop("the heartbeat", self._beat, settings.heartbeat_s)
 

@@ -13,6 +13,7 @@ WITH ledger AS (DELETE FROM enrich.task_state WHERE task = $1),
      inbox AS (DELETE FROM enrich.inbox WHERE task = $1),
      unconfirmed AS (DELETE FROM enrich.unconfirmed WHERE task = $1),
      junk AS (DELETE FROM enrich.junk WHERE task = $1),
+     answers AS (DELETE FROM enrich.recent_answers WHERE task = $1),
      holds AS (DELETE FROM enrich.holds WHERE task = $1)
 DELETE FROM enrich.profiles WHERE task = $1;
 
