@@ -49,14 +49,10 @@ def _against_stored(row: Tried, version: str | None) -> str:
 
 
 def _estimate(estimate: Estimate, tried: int) -> str:
-    cost = "an unknown cost" if estimate.cost is None else f"a cost of {estimate.cost:,.4g}"
-    if estimate.cost and estimate.cost >= 100:
-        cost = f"a cost of {estimate.cost:,.0f}"
-    return (
-        f"Going by these {tried}, {'all' if estimate.rows_exact else 'some'} {estimate.rows:,} eligible rows take about "
-        f"{_known(estimate.tokens)} tokens and {duration(estimate.hours * 3600)} at {estimate.calls_at_once} calls at "
-        f"once, at {cost}."
-    )
+    cost = "unknown" if estimate.cost is None else format(estimate.cost, ",.0f" if estimate.cost >= 100 else ".3g")
+    rows = f"{'all' if estimate.rows_exact else 'about'} {estimate.rows:,} eligible rows"
+    time = f"{duration(estimate.hours * 3600)} at {estimate.calls_at_once} calls at once"
+    return f"Going by these {tried}, {rows} take {_known(estimate.tokens)} tokens and {time}. Cost: {cost}."
 
 
 def _known(tokens: int | None) -> str:

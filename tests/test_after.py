@@ -62,7 +62,7 @@ async def test_a_later_result_stays_readable_while_the_earlier_task_reruns(rig):
     await until(lambda: rig.model.in_flight)
     assert await rig.value("SELECT result FROM enrich.second") == "second 1: doc 1"
     answer.set()
-    await until(lambda: rig.value("SELECT result = 'third 0: second 1: new' FROM enrich.third"))
+    await until(lambda: rig.value("SELECT result #>> '{}' = 'third 0: second 1: new' FROM enrich.third"))
     assert len(rig.prompts()) == 6
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from pydantic import BaseModel
-from rig import until
+from rig import ONE_TASK, until
 
 from enrich_fleet import EnrichError, Fleet, Skip, Table
 from enrich_fleet.testing import run_task
@@ -15,9 +15,7 @@ NO_BROKER = {"AMQP_URL": ""}
 
 
 async def test_it_needs_no_broker_or_schema_and_estimates_the_table(rig):
-    rig.app(
-        'fleet = Fleet(prices={"chat": (10, 30)}); fleet.llm_task("facts", source=docs, prompt="On {body}", output=Facts)'
-    )
+    rig.app('fleet = Fleet(prices={"chat": (10, 30)}); ' + ONE_TASK.replace("{body}", "On {body}"))
     await rig.docs(1000, {1: "red \x1b[31m"})
 
     async def script(call):

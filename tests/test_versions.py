@@ -25,7 +25,7 @@ def version(default="pool", **options):
 
 
 def test_a_version_follows_prompt_schema_and_model_and_no_upgrade_changes_it():
-    assert version() == "GOLDEN"
+    assert version() == "52b21d3da4cc"
     assert version(max_tokens=9) == version(lane="research") == version("other", model="pool") == version()
     assert len({version(), version(prompt="{key}!"), version(system="x"), version(output=None), version("other")}) == 5
     assert version(version=3) == version("other", version=3, prompt="{key}!") == "3"

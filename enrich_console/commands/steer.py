@@ -140,9 +140,7 @@ def prune(
     from enrich_fleet.orphans import prune_orphans
 
     def show(result: "Pruned") -> None:
-        print(
-            f"{'Would delete' if dry_run else 'Deleted'} {result.results:,} results, of {result.rows:,} rows that have gone."
-        )
+        print(f"{'Would delete' if dry_run else 'Deleted'} {result.rows:,} rows and {result.results:,} results.")
         if result.filtered_out:
             print(f"Kept {result.filtered_out:,} rows that only fail the task's filter. --filtered deletes them too.")
 

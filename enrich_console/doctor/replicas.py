@@ -58,7 +58,8 @@ def _explain_concurrency(status: Status) -> Finding:
     prefetches = Counter(runner.settings["prefetch"] for runner in runners)
     product = " + ".join(f"PREFETCH {prefetch} × {count} runners" for prefetch, count in prefetches.items())
     usable = status.workers - status.hot_spare
-    found = f"{product} = {status.workers} workers{', one of them the hot spare' * status.hot_spare}, for a cap of {status.cap}."
+    spare = ", one of them the hot spare" * status.hot_spare
+    found = f"{product} = {status.workers} workers{spare}, for a cap of {status.cap}."
     if usable >= status.cap:
         return ok("concurrency", f"{found} The cap binds.")
     needed = math.ceil((status.cap + status.hot_spare) / len(runners))
