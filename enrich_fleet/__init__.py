@@ -1,9 +1,10 @@
 """Keep Postgres tables enriched by a shared LLM pool. Everything that an app needs is imported from here."""
 
-from enrich_fleet.errors import EnrichError, Skip, Unavailable
+from enrich_fleet.errors import EnrichError, Reject, Skip, Unavailable
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.job import Job
 from enrich_fleet.profiling.stages import stage
+from enrich_fleet.settings import secret
 from enrich_fleet.table import Table
 
-__all__ = ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable", "stage"]
+__all__ = ["EnrichError", "Fleet", "Job", "Reject", "Skip", "Table", "Unavailable", "secret", "stage"]

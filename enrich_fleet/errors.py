@@ -24,6 +24,13 @@ class RowError(EnrichError):
         self.cause, self.final, self.raw_reply = cause, final, raw_reply
 
 
+class Reject(RowError):
+    """Raise in a handler for a fault that no retry will cure. The row is dead at once, and can be replayed."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__("rejected_by_handler", reason, final=True)
+
+
 class Skip(Exception):
     """Raise in a handler to finish a row without a result. The message is kept as the reason."""
 

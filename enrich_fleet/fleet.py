@@ -14,7 +14,7 @@ from enrich_fleet import inbox, versions
 from enrich_fleet.connections import Connections
 from enrich_fleet.errors import EnrichError, RowError, no_such
 from enrich_fleet.handlers import is_async_with, returned_model
-from enrich_fleet.job import Job
+from enrich_fleet.job import CommitHook, Job
 from enrich_fleet.lanes import BUILT_IN, DEFAULT_LANE, Lane, Pool, check_lane, check_pool
 from enrich_fleet.llm.shape import Shape, json_schema
 from enrich_fleet.llm.usage import read_prices
@@ -40,6 +40,7 @@ class Fleet:
         self.schedules: dict[str, Schedule] = {}
         self.prices, self.shard_writers = read_prices(prices or {}), shard_writers
         self.connections = Connections()
+        self.migrate_hooks: list[CommitHook] = []
         self._tick_handlers: dict[str, Callable[..., Awaitable[Any]]] = {}
 
     def lane(
@@ -164,6 +165,11 @@ class Fleet:
         schedule = Schedule(name, target.name, inbox.payload_json(payload), every_s, cron, str(timezone))
         check_schedule(schedule)
         self.schedules[name] = schedule
+
+    def on_migrate(self, hook: CommitHook) -> CommitHook:
+        """Run `await hook(connection)` whenever a service migrates: in that transaction, one service at a time."""
+        self.migrate_hooks.append(hook)
+        return hook
 
     async def _run_tick(self, job: Job) -> Any:
         name = job.key.partition("@")[0]

@@ -49,6 +49,8 @@ async def migrate(
                 await _register(connection, task.for_model(model), (sources or {}).get(task.name), model)
             for schedule in fleet.schedules.values() if fleet else ():
                 await connection.execute(SQL["register_schedule"], *schedule)
+            for hook in fleet.migrate_hooks if fleet else ():
+                await hook(connection)
     except asyncpg.InsufficientPrivilegeError as error:
         advice = "Grant this role CREATE on the database, or make it the owner of a schema named enrich."
         raise EnrichError(f"Cannot set up the enrich schema: {one_line(error)}. {advice}") from error

@@ -153,7 +153,7 @@ def _split_urls(text: str) -> list[str]:
 
 def load_settings(**overrides: Any) -> Settings:
     in_files = [name for name in _SECRETS if os.environ.get(f"{name.upper()}_FILE") and name not in overrides]
-    from_files: dict[str, Any] = {name: _read_secret(name) for name in in_files}
+    from_files: dict[str, Any] = {name: _read_secret(name.upper()) for name in in_files}
     try:
         return Settings(**from_files | overrides)
     except ValidationError as invalid:
@@ -161,8 +161,14 @@ def load_settings(**overrides: Any) -> Settings:
         raise EnrichError(" ".join(_explain(error) for error in invalid.errors())) from None
 
 
-def _read_secret(field: str) -> str:
-    name = field.upper()
+def secret(name: str) -> str | None:
+    """An app's own secret, from the variable NAME or the file NAME_FILE. Logs and stored errors then hide it."""
+    value = _read_secret(name) if os.environ.get(f"{name}_FILE") else os.environ.get(name, "").strip()
+    remember_secret(value)
+    return value or None
+
+
+def _read_secret(name: str) -> str:
     if os.environ.get(name):
         raise EnrichError(f"Both {name} and {name}_FILE are set. Keep one.")
     try:

@@ -20,7 +20,17 @@ DOCS = Table("docs", key="id", columns=["title", "body"])
 
 
 def test_the_public_names():
-    assert enrich_fleet.__all__ == ["EnrichError", "Fleet", "Job", "Skip", "Table", "Unavailable", "stage"]
+    assert enrich_fleet.__all__ == [
+        "EnrichError",
+        "Fleet",
+        "Job",
+        "Reject",
+        "Skip",
+        "Table",
+        "Unavailable",
+        "secret",
+        "stage",
+    ]
 
 
 @pytest.mark.parametrize(
