@@ -7,7 +7,7 @@ import subprocess
 
 from enrich_console.local.services import scratch_services
 
-POSTGRES_IMAGE = os.environ.get("ENRICH_TEST_POSTGRES_IMAGE", "postgres:18")
+POSTGRES_IMAGE = os.environ.get("ENRICH_TEST_POSTGRES_IMAGE", "pgvector/pgvector:pg18")
 RABBITMQ_IMAGE = os.environ.get("ENRICH_TEST_RABBITMQ_IMAGE", "rabbitmq:4-management")
 
 
