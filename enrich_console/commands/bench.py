@@ -9,7 +9,38 @@ from enrich_console.commands.common import Json, report
 if TYPE_CHECKING:
     from loadtest.chaos_audit import Audit
 
-commands = typer.Typer(help="Repeatable trials, on services of their own.", no_args_is_help=True)
+commands = typer.Typer()
+
+
+@commands.callback(invoke_without_command=True)
+def bench(
+    context: typer.Context,
+    case: Annotated[list[str] | None, typer.Option(help="Only this one. May be repeated.")] = None,
+    runs: Annotated[int, typer.Option(min=1, max=100)] = 1,
+    pool: Annotated[str | None, typer.Option(metavar="URL", help="A stand-in model that is already running.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Benchmarks and trials, on services of their own. With no command, all the fleet's benchmarks: 10 minutes."""
+    if context.invoked_subcommand:
+        return
+    import signal
+
+    from enrich_console.benchmarks import Benchmarks, run_benchmarks
+    from enrich_console.render import say, table
+
+    def show(result: Benchmarks) -> None:
+        say(result.machine)
+        table(
+            ["case", "figure", *(f"run {run + 1}" for run in range(runs))],
+            (
+                [case.name, figure, *(format(value, ",.0f" if value >= 100 else ".3g") for value in values)]
+                for case in result.cases
+                for figure, values in case.figures.items()
+            ),
+        )
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    report(run_benchmarks(case or [], runs, pool), as_json, show)
 
 
 @commands.command()
