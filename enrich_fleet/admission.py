@@ -3,10 +3,11 @@
 Each rule that refuses a job is a budget: a named limit on the workers that some tasks may hold together.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from enrich_fleet.lanes import Lane
+from enrich_fleet.settings import Settings
 from enrich_fleet.task import Task
 
 # The budgets. A best-effort lane also has one of its own.
@@ -26,6 +27,10 @@ class Policy(NamedTuple):
     shard_writers: int = 1
     memory_gen_cap: int | None = None
     acquisition_floor: int | None = None
+
+    @classmethod
+    def of(cls, tasks: Iterable[Task], shard_writers: int, settings: Settings) -> "Policy":
+        return cls(list(tasks), shard_writers, settings.kg_pool_memory_gen_cap, settings.kg_pool_acquisition_floor)
 
     def limits(self, workers: int, waiting: Collection[str]) -> Limits:
         """For a fleet of this many workers, in which these tasks have runnable work."""

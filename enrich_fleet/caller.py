@@ -36,11 +36,11 @@ class Caller:
         finally:
             self.lease.permits.release()
 
-    def slots(self) -> int:
-        """How many calls the fleet makes at once, or would."""
+    def cap_and_workers(self) -> tuple[int, int]:
+        """The live fleet's, or else those of one runner with this process's settings."""
         if self.lease is None:
-            return min(self._settings.llm_max_in_flight, self._settings.prefetch)
-        return min(self.lease.cap, sum(peer.workers for peer in self.lease.runners()) or self._settings.prefetch)
+            return self._settings.llm_max_in_flight, self._settings.prefetch
+        return self.lease.cap, sum(peer.workers for peer in self.lease.runners()) or self._settings.prefetch
 
     # It holds a lease and has no workers.
 

@@ -50,6 +50,7 @@ async def set_paused(database: Database, task: str, paused: bool) -> Paused:
     if budget.tokens is not None and budget.spent >= budget.tokens:
         advice = f"Give it more with `enrich budget {task} N`, or none with --reset."
         raise EnrichError(f'"{task}" has spent its budget of {budget.tokens:,} tokens. {advice}')
+    await database.fetch(SQL["undo_cancelled_reruns"], task, "", None)  # those that runners handed back later
     await database.fetch(SQL["resume_task"], task)
     return Paused(task=task, paused=False, cancelled_rows=await database.value(SQL["count_cancelled"], task))
 
@@ -63,6 +64,7 @@ async def cancel(database: Database, broker: Broker, task: str) -> Cancelled:
     try:
         while after is not None:
             (chunk,) = await database.fetch(SQL["cancel_rows"], task, after, CHUNK)
+            await database.fetch(SQL["undo_cancelled_reruns"], task, after, chunk["last_key"])
             cancelled, running, after = cancelled + chunk["cancelled"], running + chunk["running"], chunk["last_key"]
             await database.fetch(SQL["keep_cancelling"], task)
         with contextlib.suppress(Unreachable):  # runners drop the messages of cancelled rows anyway

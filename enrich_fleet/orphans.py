@@ -30,8 +30,8 @@ async def prune_orphans(database: Database, task: str, *, filtered_too: bool = F
     eligible, existing = Source(database, keys_only), Source(database, replace(keys_only, where=None))
     report, after = Pruned(task=task, dry_run=dry_run), None
     while page := [row["target_key"] for row in await database.fetch(SQL["page_keys"], task, after, CHUNK)]:
-        after, gone = page[-1], await eligible.absent(page)
-        orphans = gone if filtered_too else await existing.absent(gone)
+        after, gone = page[-1], await eligible.absent(page, certainly=True)
+        orphans = gone if filtered_too else await existing.absent(gone, certainly=True)
         report.filtered_out += len(gone) - len(orphans)
         if orphans:
             (deleted,) = await database.fetch(SQL["delete_rows"], task, orphans, dry_run)

@@ -34,7 +34,7 @@ class Ticked(BaseModel):
     schedule: str
     tick: str
     added: bool
-    """False if a tick was waiting already. It then runs without any further back-off."""
+    """False if a tick was waiting or running already. One that was backing off is made due."""
     broker_problem: str | None = None
 
 

@@ -104,14 +104,14 @@ class Source:
             key = ", ".join(self.table.key)
             raise EnrichError(f'A key of "{self.table.name}" is {form} of ({key}): {one_line(error)}') from error
 
-    async def absent(self, keys: Sequence[str]) -> list[str]:
-        """Those of the ledger's keys that no eligible row has."""
+    async def absent(self, keys: Sequence[str], *, certainly: bool = False) -> list[str]:
+        """Those of the ledger's keys that no eligible row has. Unless `certainly`, also those that raise an error."""
         found = await isolating(keys, self.look_up)
         # A row whose key is now spelled differently, as citext allows, has a new ledger row of its own.
         return [
             key
             for key, row in zip(keys, found, strict=True)
-            if not (isinstance(row, Found) and row.input_hash and row.target_key == key)
+            if (not (row.input_hash and row.target_key == key) if isinstance(row, Found) else not certainly)
         ]
 
     async def matching(self, keys: Sequence[str], view: str, condition: str) -> list[str]:

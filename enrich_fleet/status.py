@@ -38,6 +38,8 @@ class ReplicaStatus(BaseModel):
     problem: str | None = None
     blocked: bool = False
     closed: dict[str, str] = {}
+    needs: dict[str, str] = {}
+    """The model that each task is known to call."""
     running: dict[str, int] = {}
     held_back: dict[str, str] = {}
     limits: dict[str, Any] = {}
@@ -101,6 +103,8 @@ class Status(BaseModel):
     workers: int
     hot_spare: int
     """Workers that are kept for interactive jobs."""
+    usable_workers: int
+    """The most that a backfill may hold, given the hot spare and the memory_gen cap."""
     cap: int
     allowed: int
     """Below the cap while the pool is overloaded, or ramping up after an outage."""
@@ -141,12 +145,16 @@ async def status(settings: Settings, database: Database, broker: "Broker | None"
         {task: rule for runner in runners for task, rule in runner.held_back.items() if task not in paused},
         limits,
     )
+    usable = workers - limits.get("spare", 0)
+    if any(task.pool == "memory_gen" for task in tasks):
+        usable = min(usable, limits.get("memory_gen_cap", usable))
     report = Status(
         workers=workers,
         hot_spare=limits.get("spare", 0),
+        usable_workers=usable,
         cap=cap,
         allowed=allowed,
-        limited_by=_limit(workers, cap, allowed, pool["ramping"]),
+        limited_by=_limit(usable, cap, allowed, pool["ramping"]),
         in_flight=sum(runner.in_flight for runner in runners),
         broker=await _read_broker(settings, broker, tasks, replicas) if broker else BrokerStatus(),
         holds=[HoldStatus(**row) for row in await database.fetch(SQL["list_holds"])],

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from enrich_fleet.admission import Policy
 from enrich_fleet.caller import Caller, calling
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError, no_such
@@ -85,7 +86,10 @@ async def try_task(
             run = functools.partial(_try_row, settings, fleet, task, caller, payload)
             with fleet.connections.rolling_back():
                 tried = await asyncio.gather(*(run(k, row, upstream.get(k), stored.get(k)) for k, row in rows.items()))
-            slots = caller.slots()
+            cap, workers = caller.cap_and_workers()
+        policy = Policy.of(fleet.tasks.values(), fleet.shard_writers, settings)
+        limits = policy.limits(workers, ()).budgets
+        slots = min(cap, workers, *(limits[budget] for budget in policy.budgets()[name]))
         estimate = _estimate(tried, *await source.count(), slots) if source else None
     return Trial(task=name, version=task.version, rows=tried, estimate=estimate)
 

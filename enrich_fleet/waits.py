@@ -27,9 +27,8 @@ def waits(report: "Status", task: "TaskStatus", sweep_problem: str | None, retry
     unscheduled = task.inbox or unsent or states["failed"] or task.mid_sweep
     silent = [replica.name for replica in report.replicas if not replica.live and task.name in replica.tasks]
     closed = {runner.closed.get(task.name) for runner in runners}
-    holds = [
-        hold for hold in report.holds if hold.task == task.name or (not hold.task and (waiting or "on hold" in closed))
-    ]
+    models = {runner.needs.get(task.name) for runner in runners}
+    holds = [hold for hold in report.holds if hold.task == task.name or (not hold.task and hold.model in models)]
     rules = sorted({runner.held_back[task.name] for runner in runners if waiting and task.name in runner.held_back})
     if task.name == LOADTEST and not any(replica.live and replica.role == "loadtest" for replica in report.replicas):
         return ["nothing: a load test was killed, and the next `enrich loadtest` clears what it left"]

@@ -23,7 +23,9 @@ class Brakes:
         if usage.calls:
             claim = outcome.claim
             self._tokens[claim.task.name] += usage.tokens + usage.guessed_tokens
-            if outcome.state == "done" or outcome.cause in _INVALID:
+            # The end of a healthy backfill is all retries of its few bad rows, and so is a replay.
+            first_try = claim.attempts == 1 and claim.trigger != "replay"
+            if outcome.state == "done" or (outcome.cause in _INVALID and first_try):
                 self._answers[claim.task.name].append(claim.id if outcome.state == "done" else -claim.id)
 
     async def save(self) -> None:

@@ -43,6 +43,7 @@ class Line:
         # The route that stops the task while it is on hold, and how many jobs running have met that hold.
         self.needs: Route | None = None
         self.held_streak = 0
+        self.last_held_on: Route | None = None
         self.quick = False
         self._claimer, self._workers = claimer, workers
         self._job_s: float | None = None

@@ -195,6 +195,7 @@ class Dispatcher:
         self._profiler.add(execution, label, time.monotonic() - ended_at if outcome.hooks else 0)
 
     def _note_hold(self, line: Line, execution: Execution) -> None:
+        line.last_held_on = execution.held_on or execution.failed_on or line.last_held_on
         line.held_streak = line.held_streak + 1 if execution.held_on else 0
         if line.held_streak >= _HELD_JOBS_THAT_STOP_A_TASK:
             line.needs = execution.held_on

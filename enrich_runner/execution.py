@@ -33,6 +33,7 @@ class Execution:
         self.profile: Profile | None = None
         self.had_pool_alone = False
         self.held_on: Route | None = None
+        self.failed_on: Route | None = None
         self._settings, self._pool = settings, pool
         llm = LLM(self._call, settings.llm_model, settings.embed_model, prices)
         self.usage = llm.usage
@@ -114,6 +115,7 @@ class Execution:
                 # Behind the task's other rows, which may need another model or none.
                 return Outcome(claim, "pending", wait_s=settings.probe_s)
             if isinstance(link, Failed):
+                self.failed_on = link.route
                 outcome = after_call(settings, claim, link.fault, await link.verdict, self.had_pool_alone)
                 if outcome.cause == "timeout" and self.run_s >= claim.task.rules.timeout_s * 0.9:
                     outcome.cause, outcome.error = "job_timeout", f"{self._overdue_error()}, during a call"

@@ -80,7 +80,7 @@ class Runner:
         # The fencing tokens of every row that this replica has claimed, or is claiming.
         self._fences: set[int] = set()
         tasks = [*own, loadtest_task(0, lease.permits)]
-        policy = Policy(tasks, fleet.shard_writers, settings.kg_pool_memory_gen_cap, settings.kg_pool_acquisition_floor)
+        policy = Policy.of(tasks, fleet.shard_writers, settings)
         lines = []
         for task, budgets in zip(tasks, policy.budgets().values(), strict=True):
             claimer = Claimer(database, member.id, task, sources, self._fences, background)
@@ -251,6 +251,9 @@ class Runner:
             "closed": {line.task.name: line.closed for line in lines if line.closed},
             "limits": self._shares.limits._asdict(),
             "held_back": self._shares.held_back(),
+            "needs": {
+                line.task.name: route.shape.model for line in lines if (route := line.needs or line.last_held_on)
+            },
             "finished": {line.task.name: line.finished for line in lines if line.finished},
             "per_second": {task: count / (now - since) for task, count in rates.items() if count},
             "unclaimed": {

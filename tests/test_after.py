@@ -78,6 +78,34 @@ async def test_a_backlog_on_several_runners_asks_each_question_once_whatever_is_
     assert len(rig.prompts()) == len(set(rig.prompts())) == 3 * 540 + 60
 
 
+async def test_adding_after_to_a_finished_task_only_makes_it_stale(rig):
+    rig.app('for name in ("first", "second"): fleet.llm_task(name, source=docs, prompt="{body}", output=Facts)')
+    await rig.docs(5)
+    rig.fleet()
+    await rig.reaches(done=10)
+    await rig.cli("migrate", "--app", rig.app(CHAIN, "new_tasks.py"))
+    await until(lambda: rig.value("SELECT swept_at > now() - interval '0.3 s' FROM enrich.tasks WHERE name = 'second'"))
+    await rig.cli("enqueue", "second", "--all")
+    second = (await rig.cli("status"))["tasks"][1]
+    assert (second["stale"], len(rig.prompts())) == (5, 10)
+
+
+async def test_a_waiting_row_ends_when_it_is_deleted_and_wakes_although_its_task_was_cancelled(rig):
+    rig.app(CHAIN)
+    await rig.docs(2)
+    await rig.cli("migrate")
+    await rig.cli("pause", "first")
+    rig.fleet()
+    await rig.reaches(queued=2, pending=4)
+    await rig.sql("DELETE FROM docs WHERE id = 2")
+    await rig.reaches(queued=2, pending=2, skipped=2)
+    await rig.cli("cancel", "second")
+    await rig.cli("enqueue", "second", 1)
+    await rig.reaches(queued=2, pending=2, skipped=2)
+    await rig.cli("resume", "first")
+    await rig.reaches(done=3, skipped=3)
+
+
 class Facts(BaseModel):
     court: str
 

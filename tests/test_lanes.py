@@ -147,7 +147,7 @@ async def test_a_replica_whose_only_worker_is_the_spare_sits_on_no_other_work(ri
     assert notes.peak("bulk") == 1
 
 
-@pytest.mark.parametrize(("prefetch", "long"), [(4, {6}), (1, {1, 2})])
+@pytest.mark.parametrize(("prefetch", "long"), [(4, {5, 6, 7}), (1, {1, 2})])
 async def test_a_new_backlog_of_long_jobs_does_not_crowd_out_short_ones(rig, prefetch, long):
     notes = Notes(rig, 'work("long", "research"); work("short", "enrichment")')
     rig.set(PREFETCH=prefetch, LEASE_S=30)

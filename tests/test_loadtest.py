@@ -36,7 +36,9 @@ def judged(latency_s=lambda at: 1.5, start_s=0, burst=False, production_rpm=120,
         )
         for at in range(0, 321, 5)
     ]
-    production = Production(**{"watched_s": 30, "finished_before": 160} | found.pop("production", {}))
+    production = Production(
+        **{"watched_s": 30, "finished_before": 160, "running_before": 10} | found.pop("production", {})
+    )
     plan = make_plan(asked, 1.5, False, 5, 10, 8)
     facts = {"acked": len(acks), "in_broker_metrics": True, "samples": samples} | found
     judge(report := LoadReport(asked=asked, plan=plan, production=production, **facts), acks)
@@ -54,6 +56,7 @@ def judged(latency_s=lambda at: 1.5, start_s=0, burst=False, production_rpm=120,
         {"start_s": 4, "burst": True},
         {"start_s": 40, "production": {"finished_before": 4}, "production_rpm": 3},  # calls of a minute
         {"backlog_s": 60},
+        {"production": {"dead_during": 1}},
         {"production": {"dead_per_s_before": 0.1, "dead_during": 35}},
     ],
 )
@@ -71,13 +74,14 @@ def test_a_healthy_run_passes(run):
         ({"latency_s": lambda at: 1 if at < 100 else 1.7, "burst": True}, "no slowing"),
         ({"latency_s": lambda at: 25 if 100 < at < 102 else 1.5}, "depth is bounded"),
         ({"latency_s": lambda at: 25 if 100 < at < 102 else 1.5, "burst": True}, "depth falls steadily"),
+        ({"latency_s": lambda at: 2.1, "production": {"finished_before": 1, "running_before": 1}}, "acks keep up"),
         ({"start_s": 999}, "every envelope ends"),
         ({"start_s": 999, "burst": True}, "depth falls steadily"),
         ({"dead_letters": 1}, "no dead letters"),
         ({"in_broker_metrics": False}, "in the broker's metrics"),
         ({"in_broker_metrics": None}, "in the broker's metrics"),
         ({"production_rpm": 55}, "production's throughput"),
-        ({"production": {"dead_during": 1}}, "production's DLQs"),
+        ({"production": {"dead_during": 2}}, "production's DLQs"),
         ({"production": {"dead_per_s_before": 0.1, "dead_during": 60}}, "production's DLQs"),
     ],
 )
@@ -118,7 +122,9 @@ async def test_it_starts_its_own_runners_which_leave_production_alone(rig):
     await rig.docs(5)
     await rig.cli("enqueue", "facts", "--all")
     page = rig.folder / "report.html"
-    report, failed = await run(rig, "--rpm", 300, "--duration", 6, "--latency-ms", 200, "--html", page, PREFETCH=4)
+    report, failed = await run(
+        rig, "--rpm", 300, "--duration", 6, "--latency-ms", 200, "--html", page, PREFETCH=4, LEASE_S=24
+    )
     assert failed <= ON_TIME
     assert (report["plan"]["own_runners"], report["plan"]["runners"], report["acked"]) == (True, 2, 30)
     assert report["handler_p50_s"] >= 0.19
@@ -132,13 +138,13 @@ async def test_on_deployed_runners_it_goes_ahead_of_a_backlog_inside_the_cap(rig
     rig.fleet(3, PREFETCH=4, LEASE_S=15)
     await rig.runners_up(3)
     await until(rig.prompts)
-    report, failed = await run(rig, "--rpm", 600, "--duration", 8, "--llm", "--burst", LLM_URL="", LLM_MODEL="")
+    report, failed = await run(rig, "--rpm", 240, "--duration", 10, "--llm", "--burst", LLM_URL="", LEASE_S=24)
     assert failed <= ON_TIME
-    assert (report["plan"]["own_runners"], report["acked"], rig.model.peak) == (False, 80, 8)
+    assert (report["plan"]["own_runners"], report["acked"], rig.model.peak) == (False, 40, 8)
     assert report["production"]["finished_before"]
     own = [call for call in rig.model.calls if call.headers["x-gpumon-task"] == "__loadtest__"]
     at_once = max(sum(other.started_at <= call.started_at < other.ended_at for other in own) for call in own)
-    assert (len(own), at_once) == (83, report["plan"]["borrowed"])
+    assert (len(own), at_once) == (43, report["plan"]["borrowed"])
 
 
 async def test_a_sleeping_handler_holds_a_permit(rig):
@@ -169,7 +175,7 @@ async def test_it_fails_on_dead_letters_and_names_their_cause(rig):
         return failure(400, "maximum context length") if len(rig.model.calls) % 5 == 0 else None
 
     rig.model.script = script
-    report, failed = await run(rig, "--rpm", 600, "--duration", 2, "--llm", "--latency-ms", 100)
+    report, failed = await run(rig, "--rpm", 600, "--duration", 2, "--llm", "--latency-ms", 100, LEASE_S=24)
     assert "no dead letters" in failed
     assert report["dead_letters"] + report["acked"] == 20
     assert "maximum context length" in report["error"]

@@ -83,6 +83,7 @@ async def test_a_run_never_overlaps_itself_and_a_time_missed_meanwhile_gives_one
     await until(rig.prompts)
     await rig.sql("UPDATE enrich.schedules SET next_at = now() - interval '5 hours 1 minute'")
     await one_pass(rig)
+    assert not (await rig.cli("schedule", "run", "hourly"))["added"]
     assert await ticks(rig) == [("hourly", "running")]
     answer.set()
     await rig.reaches(done=2)

@@ -81,7 +81,7 @@ async def test_a_spent_budget_pauses_its_task_even_when_the_server_reports_no_us
 
 async def test_a_task_pauses_itself_when_nine_in_ten_of_its_last_200_rows_were_invalid(rig):
     rig.app("""
-        for name, where in {"bad": "true", "shaky": "id <= 400", "few": "id <= 150"}.items():
+        for name, where in {"bad": "true", "shaky": "id <= 800", "few": "id <= 150"}.items():
             table = Table("docs", key="id", columns=["body"], where=where)
             fleet.llm_task(name, source=table, prompt=name + " {id}", output=Facts)
     """)
@@ -89,15 +89,16 @@ async def test_a_task_pauses_itself_when_nine_in_ten_of_its_last_200_rows_were_i
 
     async def script(call):
         task, number = call.prompt.split()
-        valid = int(number) % {"bad": 20, "shaky": 4, "few": 1000}[task] == 0
+        valid = int(number) % {"bad": 20, "shaky": 2, "few": 1000}[task] == 0
         return None if valid else completion(call, "no")
 
     rig.model.script = script
-    ran = await rig.run("up", "--until-idle", MAX_ATTEMPTS=1)
+    ran = await rig.run("up", "--until-idle", MAX_ATTEMPTS=2, BACKOFF_BASE_S=3, BACKOFF_MAX_S=3)
     assert (ran.code, '"bad" cannot finish: it is paused, because at least 90%' in ran.err) == (1, True)
     bad, few, shaky = (await rig.cli("status"))["tasks"]
     assert [task["paused_by"] for task in (bad, few, shaky)] == ["invalid answers", None, None]
-    assert (180 <= bad["states"]["dead"] < 19_000, few["states"]["dead"], shaky["states"]["dead"]) == (True, 150, 300)
+    assert (few["states"]["dead"], shaky["states"]["dead"]) == (150, 400)
+    assert 360 <= sum(prompt.startswith("bad") for prompt in rig.prompts()) < 19_000
     await rig.cli("resume", "bad")
     assert not await rig.value("SELECT count(*) FROM enrich.recent_answers WHERE task = 'bad'")
 

@@ -61,6 +61,8 @@ async def test_t10_more_tokens_rerun_ten_rows_and_a_new_prompt_waits_for_rerun(r
     assert (await rig.cli("rerun", "facts", "--stale", "--limit", 30))["rows"] == 30
     assert (await rig.states(), await rig.value(old)) == ({"done": 70, "queued": 30}, 100)
     await rig.cli("up", "--until-idle")
+    await rig.cli("rerun", "facts", "--stale")
+    await rig.cli("cancel", "facts")
     assert (await rig.cli("rerun", "facts", "--stale"))["rows"] == 70
     await rig.cli("up", "--until-idle")
     assert (len(rig.prompts()), await stale(rig), await rig.value(old)) == (110, 0, 0)
@@ -128,3 +130,11 @@ async def test_rerun_chooses_rows_in_chunks_and_prune_deletes_only_what_has_gone
         {"done": 4985, "skipped": 4},
         4985,
     )
+
+
+async def test_prune_keeps_a_row_that_it_cannot_read(rig):
+    rig.app('fleet.llm_task("facts", source=Table("docs", "id", "body", "1 / (1 - views) = 1"), prompt="{body}")')
+    await rig.docs(3)
+    await rig.cli("up", "--until-idle")
+    await rig.sql("UPDATE docs SET views = 1 WHERE id = 1; DELETE FROM docs WHERE id = 2")
+    assert (await rig.cli("prune", "facts", "--orphans", "--filtered"))["results"] == 1

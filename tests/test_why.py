@@ -13,7 +13,7 @@ from loadtest.model_server import failure
 APP = """
     table = Table("docs", key="id", columns=["body"], where="views = 0")
     fleet.llm_task("facts", source=table, prompt="%s{body}", output=Facts)
-    fleet.llm_task("ping", prompt="{key}")
+    fleet.llm_task("ping", prompt="{key}", model="other")
 """
 
 
@@ -76,6 +76,7 @@ async def test_every_answer(rig):
     rig.model.crash()
     await rig.cli("enqueue", "facts", 6)
     await expect("6", "held", "outage")
+    assert (await rig.cli("status"))["tasks"][1]["waiting_on"] == []
     await rig.cli("cancel", "facts")
     await expect("6", "cancelled", "`enrich rerun facts 6`")
     rig.app(APP % "New: " + '    fleet.llm_task("later", after="facts", prompt="{after}")')

@@ -51,7 +51,7 @@ def run(name: Name, app: UnusedApp = None, as_json: Json = False) -> None:
 def _ticked(result: "Ticked") -> None:
     from enrich_console.render import say, say_if_unpublished
 
-    say(f"Added the tick {result.tick}." if result.added else f"The tick {result.tick} is waiting already.")
+    say(f"Added the tick {result.tick}." if result.added else f"The tick {result.tick} is under way already.")
     say_if_unpublished(result.broker_problem)
 
 

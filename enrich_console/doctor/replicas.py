@@ -57,11 +57,14 @@ def _explain_concurrency(status: Status) -> Finding:
     runners = [replica for replica in status.replicas if replica.live and replica.role == "runner"]
     prefetches = Counter(runner.settings["prefetch"] for runner in runners)
     product = " + ".join(f"PREFETCH {prefetch} × {count} runners" for prefetch, count in prefetches.items())
-    usable = status.workers - status.hot_spare
+    usable = status.usable_workers
     spare = ", one of them the hot spare" * status.hot_spare
     found = f"{product} = {status.workers} workers{spare}, for a cap of {status.cap}."
     if usable >= status.cap:
         return ok("concurrency", f"{found} The cap binds.")
+    if usable < status.workers - status.hot_spare:
+        found += f" The memory_gen cap leaves that pool {usable}."
+        return warning("concurrency", found, "To fill the cap from it, raise PREFETCH or KG_POOL_MEMORY_GEN_CAP.")
     needed = math.ceil((status.cap + status.hot_spare) / len(runners))
     action = (
         f"To fill the cap, set PREFETCH={needed} or add runners. Leave it if the rest is for the pool's other users."

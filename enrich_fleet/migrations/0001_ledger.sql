@@ -282,11 +282,17 @@ $$;
 CREATE FUNCTION enrich.result_mark(of_task text, key text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (
-        SELECT CASE s.state WHEN 'skipped' THEN s.state WHEN 'done' THEN (
+        SELECT of_task || ':' || CASE s.state WHEN 'skipped' THEN s.state WHEN 'done' THEN (
             SELECT encode(substr(sha256(textsend(coalesce(result::text, ''))), 1, 16), 'hex')
             FROM enrich.results r WHERE r.task = s.task AND r.target_key = s.target_key) END
         FROM enrich.task_state s WHERE s.task = of_task COLLATE "C" AND s.target_key = key COLLATE "C");
 END $$;
+
+-- Whether the earlier task's result has changed since a row was given it. One that was given none of that task's,
+-- because after= is new, is only stale.
+CREATE FUNCTION enrich.result_changed(of_task text, key text, mark text) RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT coalesce(CASE WHEN starts_with(mark, of_task || ':') THEN enrich.result_mark(of_task, key) <> mark END, false)
+$$;
 
 -- Returns the new tick's key.
 CREATE FUNCTION enrich.add_tick(schedule_name text, tick_priority integer) RETURNS text LANGUAGE sql AS $$

@@ -48,6 +48,14 @@ SELECT count(*) FILTER (WHERE state = 'cancelled') AS cancelled, count(*) FILTER
        (SELECT max(target_key) FROM page HAVING count(*) = $3) AS last_key
 FROM changed;
 
+-- name: undo_cancelled_reruns
+-- Between the keys $2 and $3, a row whose rerun was cancelled still has its result, and so is done again.
+UPDATE enrich.task_state s
+SET (state, input_hash, finished_at) = (
+    SELECT 'done', input_hash, enriched_at FROM enrich.results WHERE task = $1 AND target_key = s.target_key)
+WHERE task = $1 AND target_key >= $2 AND ($3::text IS NULL OR target_key <= $3) AND state = 'cancelled' AND trigger = 'rerun'
+  AND (SELECT NOT withdrawn FROM enrich.results WHERE task = $1 AND target_key = s.target_key);
+
 -- name: read_budget
 SELECT token_budget AS tokens, tokens_spent AS spent, paused_by IS NOT NULL AS paused FROM enrich.tasks WHERE name = $1;
 

@@ -26,7 +26,9 @@ WITH declared AS (
     SELECT DISTINCT ON (key COLLATE "C") key, input_hash, payload, min(priority) OVER (PARTITION BY key COLLATE "C") AS priority, place
     FROM unnest($3::text[], $4::bytea[], $5::smallint[], $6::text[], $7::bigint[])
         WITH ORDINALITY AS o(key, input_hash, priority, payload, inbox_id, place)
-    WHERE (inbox_id IS NULL OR inbox_id IN (SELECT id FROM taken)) AND (SELECT cancelled FROM stopped) IS NOT TRUE
+    WHERE (inbox_id IS NULL OR inbox_id IN (SELECT id FROM taken))
+      AND ((SELECT cancelled FROM stopped) IS NOT TRUE OR ($2 = 'after' AND EXISTS (
+          SELECT FROM enrich.task_state WHERE task = $1 AND target_key = key COLLATE "C" AND state IN ('pending', 'running'))))
     ORDER BY key COLLATE "C", place DESC
 ), written AS (
     INSERT INTO enrich.task_state AS s (task, trigger, target_key, input_hash, priority, payload, due_at)
@@ -56,8 +58,8 @@ WITH declared AS (
         FROM (SELECT excluded.input_hash IS NOT NULL AS sourced) source,
         LATERAL (SELECT
             CASE WHEN s.state IN ('done', 'skipped', 'dead')
-                 THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash OR coalesce(
-                     enrich.result_mark((SELECT earlier FROM declared), s.target_key) <> coalesce(s.after_mark, ''), false)
+                 THEN NOT sourced OR excluded.input_hash IS DISTINCT FROM s.input_hash
+                      OR enrich.result_changed((SELECT earlier FROM declared), s.target_key, s.after_mark)
                  ELSE s.state = 'cancelled' AND excluded.trigger = 'manual' END AS restart,
             -- Only a move to the urgent queue is worth a second message.
             excluded.trigger <> 'sweep' AND excluded.priority < s.priority
@@ -72,7 +74,11 @@ SELECT target_key FROM written WHERE state = 'pending';
 WITH dropped AS (
     DELETE FROM enrich.inbox WHERE task = $1 AND id = ANY ($3::bigint[])
 )
-UPDATE enrich.task_state SET gone = true
+UPDATE enrich.task_state
+SET gone = true, (state, cause, error, finished_at, due_at, input_hash) = (
+    -- No earlier task will ever wake this one.
+    SELECT 'skipped', 'gone', 'the source row is gone', now(), NULL, NULL WHERE due_at = 'infinity'
+    UNION ALL SELECT state, cause, error, finished_at, due_at, input_hash WHERE due_at IS DISTINCT FROM 'infinity')
 WHERE id = ANY (ARRAY(
     SELECT (SELECT id FROM enrich.task_state WHERE task = $1 AND target_key = key COLLATE "C") FROM unnest($2::text[]) key
 )) AND NOT gone;

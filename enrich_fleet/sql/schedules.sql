@@ -17,10 +17,11 @@ ORDER BY s.name;
 UPDATE enrich.schedules SET paused = $2 WHERE name = $1;
 
 -- name: tick_now
-WITH waiting AS (
-    SELECT id, target_key FROM enrich.task_state WHERE schedule = $1 AND state IN ('pending', 'queued', 'failed')
+WITH unfinished AS (
+    SELECT id, target_key FROM enrich.task_state
+    WHERE schedule = $1 AND state IN ('pending', 'queued', 'running', 'failed')
 ), hurried AS (
-    UPDATE enrich.task_state SET due_at = now() WHERE id IN (SELECT id FROM waiting) AND state = 'failed'
+    UPDATE enrich.task_state SET due_at = now() WHERE id IN (SELECT id FROM unfinished) AND state = 'failed'
 )
-SELECT coalesce((SELECT max(target_key) FROM waiting), enrich.add_tick($1, 1)) AS tick,
-       NOT EXISTS (SELECT FROM waiting) AS added;
+SELECT coalesce((SELECT max(target_key) FROM unfinished), enrich.add_tick($1, 1)) AS tick,
+       NOT EXISTS (SELECT FROM unfinished) AS added;

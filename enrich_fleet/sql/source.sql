@@ -80,13 +80,16 @@ WITH enrich_page AS MATERIALIZED (
     FROM {table}
     WHERE {has_key} AND ($2::text IS NULL OR ({key}) > ({cursor}))
     ORDER BY {key} LIMIT $3
+), enrich_earlier AS (
+    SELECT after[1] FROM enrich.tasks WHERE name = $1
 ), enrich_compared AS (
     SELECT p.*, octet_length(p.target_key) > $4 AS too_long,
            s.state IS NULL OR s.gone
                OR (s.state IN ('done', 'skipped', 'dead') AND s.input_hash IS DISTINCT FROM p.input_hash)
-               OR ((s.state IN ('done', 'skipped', 'dead') OR s.due_at = 'infinity') AND coalesce(
-                   enrich.result_mark((SELECT after[1] FROM enrich.tasks WHERE name = $1), p.target_key)
-                       <> CASE WHEN s.state = 'pending' THEN '' ELSE coalesce(s.after_mark, '') END, false)) AS changed
+               OR (s.state IN ('done', 'skipped', 'dead') AND s.after_mark IS NOT NULL
+                   AND enrich.result_changed((SELECT * FROM enrich_earlier), p.target_key, s.after_mark))
+               OR (s.due_at = 'infinity' AND enrich.result_mark((SELECT * FROM enrich_earlier), p.target_key) IS NOT NULL)
+               AS changed
     FROM enrich_page p
     LEFT JOIN LATERAL (
         SELECT * FROM enrich.task_state WHERE task = $1 AND target_key = p.target_key COLLATE "C" LIMIT 1

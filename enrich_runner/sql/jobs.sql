@@ -95,7 +95,9 @@ UPDATE enrich.task_state SET on_crash = $3 WHERE id = $1 AND fence = $2 RETURNIN
 
 -- name: return_forgotten
 -- Rows that are replica $1's by the ledger but are not among its tokens $2: a claim landed after we gave up on it.
-UPDATE enrich.task_state SET state = 'pending', fence = NULL, on_crash = NULL, cancelling = false, due_at = now()
+UPDATE enrich.task_state
+SET state = CASE WHEN cancelling THEN 'cancelled' ELSE 'pending' END, fence = NULL, on_crash = NULL, cancelling = false,
+    due_at = CASE WHEN NOT cancelling THEN now() END, finished_at = CASE WHEN cancelling THEN now() END
 WHERE state = 'running' AND replica = $1 AND fence <> ALL ($2::bigint[])
   AND started_at < now() - make_interval(secs => $3);
 

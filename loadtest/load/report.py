@@ -92,6 +92,7 @@ class Production(BaseModel):
     watched_s: float = 0
     """How long it was watched before the test. 0: it had no work."""
     finished_before: int = 0
+    running_before: int = 0
     dead_per_s_before: float = 0
     dead_during: int = 0
 

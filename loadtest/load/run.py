@@ -181,7 +181,8 @@ class Trial:
         report.published, report.acked, report.dead_letters = last.published, len(results), last.dead
         report.error, report.in_broker_metrics = sampler.error, sampler.in_broker_metrics
         report.publish_rpm = round(last.published / (self._publishing_s or last.at_s or math.inf) * 60, 1)
-        report.production.dead_during = await sampler.production_dead(sampler.began_at, sampler.began_at + last.at_s)
+        began_at = sampler.began_at
+        report.production.dead_during = await sampler.production_dead(began_at, began_at + last.at_s, began_at)
         if len(results) > 1:
             handler, waits = (
                 statistics.quantiles([row[column] for row in results], n=20, method="inclusive")

@@ -31,32 +31,34 @@ class Sampler:
         self._finished: dict[UUID, int] | None = None
         self._production_finished = 0
 
-    async def _read_production(self) -> tuple[bool, bool]:
-        """Adds up what the runners have finished. Returns whether jobs wait, and whether any run."""
+    async def _read_production(self) -> tuple[bool, int]:
+        """Adds up what the runners have finished. Returns whether jobs wait, and how many run."""
         runners = await self._database.fetch(SQL["read_runners"], LOADTEST)
         counts = {runner["id"]: runner["production_finished"] for runner in runners}
         before = counts if self._finished is None else self._finished
         self._production_finished += sum(count - before.get(replica, 0) for replica, count in counts.items())
         self._finished = before | counts
-        return any(r["production_waits"] for r in runners), any(r["production_runs"] for r in runners)
+        return any(r["production_waits"] for r in runners), sum(r["production_runs"] for r in runners)
 
     async def has_production(self) -> bool:
         return any(await self._read_production())
 
     async def watch_production(self, seconds: float, test_s: float) -> Production:
-        await self._read_production()
+        _, first = await self._read_production()
         before = self._production_finished
         await asyncio.sleep(seconds)
-        await self._read_production()
+        _, last = await self._read_production()
         now = (await self._database.fetch(SQL["count_progress"], LOADTEST))[0]["now"]
         # The highest of three rates: a short look misses rare deaths, and a long one dilutes a young backlog's.
         windows = [window for window in (seconds, test_s, _DEAD_LOOKBACK_S) if window]
-        rates = [await self.production_dead(now - window, now) / window for window in windows]
+        rates = [await self.production_dead(now - window, now, 0) / window for window in windows]
         finished = self._production_finished - before
-        return Production(watched_s=seconds, finished_before=finished, dead_per_s_before=max(rates))
+        return Production(
+            watched_s=seconds, finished_before=finished, running_before=min(first, last), dead_per_s_before=max(rates)
+        )
 
-    async def production_dead(self, start: float, end: float) -> int:
-        count: int = await self._database.value(SQL["count_production_dead"], LOADTEST, start, end)
+    async def production_dead(self, start: float, end: float, healthy_at: float) -> int:
+        count: int = await self._database.value(SQL["count_production_dead"], LOADTEST, start, end, healthy_at)
         return count
 
     async def sample(self) -> Sample:

@@ -16,8 +16,11 @@ _CHANCE = 2
 
 def turnover_s(report: LoadReport) -> float:
     """How long a production job keeps its slot. The test gets a slot only when one ends, so it may lag that long."""
-    before = report.production
-    return min(report.asked.duration_s / 4, report.plan.slots * before.watched_s / max(1, before.finished_before))
+    before, plan = report.production, report.plan
+    held = min(plan.slots, before.running_before)
+    if plan.slots - held >= plan.needed:
+        return 0
+    return min(report.asked.duration_s / 4, held * before.watched_s / max(1, before.finished_before))
 
 
 def judge(report: LoadReport, acks: Sequence[float]) -> None:
@@ -92,10 +95,12 @@ def _visibility(report: LoadReport) -> str:
 def _production_dead(report: LoadReport) -> Check:
     production = report.production
     expected = production.dead_per_s_before * report.samples[-1].at_s
+    # The square root of a count varies by about a half, however small the count is. So one death alone is chance.
+    allowed = math.floor((math.sqrt(expected) + _CHANCE / 2) ** 2)
     return Check(
         name="production's DLQs",
-        passed=production.dead_during <= expected + _CHANCE * math.sqrt(expected),
-        detail=f"{production.dead_during:,} rows died, against {expected:.1f} at the earlier rate",
+        passed=production.dead_during <= allowed,
+        detail=f"{production.dead_during:,} rows died, against {expected:.1f} at the earlier rate and {allowed:,} allowed",
     )
 
 

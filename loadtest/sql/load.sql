@@ -26,7 +26,7 @@ SELECT id, report -> 'closed' ->> $1::text AS closed, coalesce((demand -> 'runni
        coalesce((demand -> 'waiting') - $1::text <> '[]', false) AS production_waits,
        (SELECT coalesce(sum(value::bigint), 0)::bigint FROM jsonb_each_text((report -> 'finished') - $1::text))
            AS production_finished,
-       coalesce((demand -> 'running') - $1::text <> '{}', false) AS production_runs
+       (SELECT coalesce(sum(value::integer), 0) FROM jsonb_each_text((demand -> 'running') - $1::text)) AS production_runs
 FROM enrich.replicas
 WHERE role = 'runner' AND report ? 'closed' AND seen_at > now() - make_interval(secs => lease_s / 3);
 
@@ -42,6 +42,8 @@ SELECT extract(epoch FROM enriched_at)::double precision AS at, (result -> 'hand
 FROM enrich.results WHERE task = $1 ORDER BY enriched_at;
 
 -- name: count_production_dead
--- Rows of other tasks than $1 that died between two times.
-SELECT count(*) FROM enrich.task_state
-WHERE state = 'dead' AND task <> $1 AND finished_at > to_timestamp($2) AND finished_at <= to_timestamp($3);
+-- Rows of other tasks than $1 that died between two times, and were not failing already before $4.
+SELECT count(*) FROM enrich.task_state s
+WHERE state = 'dead' AND task <> $1 AND finished_at > to_timestamp($2) AND finished_at <= to_timestamp($3)
+  AND NOT EXISTS (SELECT FROM enrich.attempts
+                  WHERE task = s.task AND target_key = s.target_key AND charged AND failed_at < to_timestamp($4));
