@@ -42,7 +42,7 @@ class Policy(NamedTuple):
             floor = max(1, workers // 4) if self._has_acquisition() else 0
         memory_gen = self.memory_gen_cap or max(1, usable - self._best_effort_workers() - floor)
         budgets = {NOT_INTERACTIVE: usable, MEMORY_GEN: memory_gen}
-        budgets |= {_own_budget(lane): lane.minimum for lane in lanes if lane.best_effort}
+        budgets |= {own_budget(lane): lane.minimum for lane in lanes if lane.best_effort}
         for own in (task.rules for task in self.tasks if task.name == CODEBASE):
             others = {task.rules for task in self.tasks if task.name in waiting} - {own}
             left = usable - sum(lane.minimum for lane in others)
@@ -109,7 +109,7 @@ def explain(budget: str, limits: Limits) -> str:
 
 def _budgets(task: Task, memory_gen_capped: bool) -> tuple[str, ...]:
     applies = {
-        _own_budget(task.rules): task.rules.best_effort,
+        own_budget(task.rules): task.rules.best_effort,
         CODEBASE: task.name == CODEBASE,
         MEMORY_GEN: task.pool == MEMORY_GEN and memory_gen_capped,
         NOT_INTERACTIVE: not task.rules.interactive,
@@ -117,5 +117,5 @@ def _budgets(task: Task, memory_gen_capped: bool) -> tuple[str, ...]:
     return tuple(budget for budget, counts in applies.items() if counts)
 
 
-def _own_budget(lane: Lane) -> str:
+def own_budget(lane: Lane) -> str:
     return f"lane {lane.name}"

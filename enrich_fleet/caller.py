@@ -34,7 +34,7 @@ class Caller:
         try:
             return await self._gateway.send(task, lane, shape, content)
         finally:
-            self.lease.permits.release()
+            self.lease.permits.release(_LANE)
 
     def cap_and_workers(self) -> tuple[int, int]:
         """The live fleet's, or else those of one runner with this process's settings."""

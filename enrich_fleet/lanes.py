@@ -22,7 +22,9 @@ class Lane:
     """Its minimum is also its most."""
     interactive: bool = False
     borrows: bool = False
-    """The load test's: it goes ahead of every other lane, and nothing is reserved for it."""
+    """The load test's: it goes ahead of every other lane, up to its minimum."""
+    kept: int = 0
+    """The part of that which is kept free for it. A slot that it let go for a moment might be gone for minutes."""
 
 
 BUILT_IN = (

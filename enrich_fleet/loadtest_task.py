@@ -14,9 +14,9 @@ PROMPT = "Say hello in one short sentence."
 _MAX_TOKENS = 16
 
 
-def loadtest_task(borrowed: int, permits: Permits | None = None) -> Task:
+def loadtest_task(borrowed: int, kept: int = 0, permits: Permits | None = None) -> Task:
     """With `borrowed` workers and permits, fleet-wide. Only a runner, which has `permits`, can run it."""
-    lane = Lane(LOADTEST_LANE, 3600, minimum=borrowed, best_effort=True, borrows=True)
+    lane = Lane(LOADTEST_LANE, 3600, minimum=borrowed, best_effort=True, borrows=True, kept=kept)
 
     async def handler(job: Job) -> dict[str, Any]:
         profile = current.get()
@@ -35,7 +35,7 @@ def loadtest_task(borrowed: int, permits: Permits | None = None) -> Task:
                 profile.stall(False)
                 await asyncio.sleep(job.payload["latency_ms"] / 1000)
             finally:
-                permits.release()
+                permits.release(lane)
         return {"handler_s": profile.run_s(), "permit_wait_s": profile.permit_wait_s}
 
     return Task(LOADTEST, handler, lane)

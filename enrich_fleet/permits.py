@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from enrich_fleet.lanes import Lane
-from enrich_fleet.turns import Turns
+from enrich_fleet.turns import PROBES, Turns
 
 # A worker between two jobs still counts as demand for this long, or its permit would be moved for nothing.
 _BETWEEN_JOBS_S = 0.05
@@ -17,6 +17,8 @@ class Permits:
         self.waiting = 0
         self.limit = 0
         self.valid_until = 0.0
+        # Those that are kept for the load test, and those that it has.
+        self.kept = self._borrowed = 0
         self._changed = changed
         self._turns = Turns[asyncio.Future[None]]()
         self._peak, self._peak_at = 0, 0.0
@@ -27,43 +29,50 @@ class Permits:
 
     def demand(self) -> int:
         recent = self._peak if time.monotonic() - self._peak_at < _BETWEEN_JOBS_S else 0
-        return max(recent, self.in_flight + self.waiting)
+        return max(recent, self.in_flight + self.waiting + max(0, self.kept - self._borrowed))
 
     def urgent(self) -> bool:
         return self._turns.pressing()
 
     async def acquire(self, lane: Lane, urgent: bool = False) -> None:
-        if not self.waiting and self._has_room():
-            self.in_flight += 1
+        if not self.waiting and self._has_room(lane):
+            self._count(lane, 1)
             self._changed()
             return
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._turns.add(turn, lane, urgent)
         self.waiting += 1
+        if self.kept:
+            self._admit()
         self._changed()
         try:
             await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
-                self.release()
+                self.release(lane)
             elif self._turns.discard(turn, lane):
                 self.waiting -= 1
             raise
 
-    def release(self) -> None:
+    def release(self, lane: Lane) -> None:
         if self.in_flight + self.waiting >= self.demand():
             self._peak, self._peak_at = self.in_flight + self.waiting, time.monotonic()
-        self.in_flight -= 1
+        self._count(lane, -1)
         self._admit()
         self._changed()
 
-    def _has_room(self) -> bool:
-        return self.in_flight < self.limit and time.monotonic() < self.valid_until
+    def _count(self, lane: Lane, change: int) -> None:
+        self.in_flight += change
+        self._borrowed += change * lane.borrows
+
+    def _has_room(self, lane: Lane) -> bool:
+        kept_free = 0 if lane.borrows or lane is PROBES else max(0, self.kept - self._borrowed)
+        return self.in_flight + kept_free < self.limit and time.monotonic() < self.valid_until
 
     def _admit(self) -> None:
-        while self.waiting and self._has_room():
+        while self.waiting and self._has_room(lane := self._turns.next_lane()):
             turn = self._turns.pop()
             self.waiting -= 1
             if not turn.cancelled():
-                self.in_flight += 1
+                self._count(lane, 1)
                 turn.set_result(None)

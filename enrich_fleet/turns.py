@@ -39,8 +39,11 @@ class Turns(Generic[T]):
         """Whether a call waits that should win a permit that two replicas want."""
         return any(urgent or lane.interactive or lane is PROBES for lane, urgent, _ in self._lanes.values())
 
+    def next_lane(self) -> Lane:
+        return min(self._lanes.values(), key=self._rank)[0]
+
     def pop(self) -> T:
-        lane, urgent, routine = waiting = min(self._lanes.values(), key=self._rank)
+        lane, urgent, routine = waiting = self._lanes[self.next_lane().name]
         if lane is not PROBES and not lane.borrows:
             self._interactive_run = self._interactive_run + 1 if lane.interactive and len(self._lanes) > 1 else 0
         call = (urgent or routine).popleft()

@@ -40,6 +40,8 @@ class Line:
         self.yielding = False
         # It is interactive, and this replica keeps the hot spare.
         self.has_spare = False
+        # The load test's jobs that this replica may run.
+        self.share = 0
         # The route that stops the task while it is on hold, and how many jobs running have met that hold.
         self.needs: Route | None = None
         self.held_streak = 0
@@ -79,5 +81,5 @@ class Line:
         if self.closed or self.yielding:
             return 0
         rules = self.task.rules
-        workers = min(self._workers, rules.minimum) if rules.best_effort else self._workers
+        workers = min(self._workers, self.share or rules.minimum) if rules.best_effort else self._workers
         return 4 * workers + 4 if self.quick and not rules.interactive else workers + max(1, workers // 4)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
-from enrich_fleet.admission import NOT_INTERACTIVE
 from enrich_fleet.llm.usage import Price
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Background
@@ -81,10 +80,8 @@ class Dispatcher:
             return "stopping"
         if line.task.name in self.paused:
             return "paused"
-        if line.task.rules.borrows and not line.task.rules.minimum:
-            return "no load test"
-        if not (line.task.rules.interactive or self.workers.allowed[NOT_INTERACTIVE]):
-            return "its only worker is the hot spare"
+        if unusable := self.workers.unusable(line):
+            return unusable
         if self._suspects.count:
             return "a crash suspect runs alone"
         if line.needs and self._pool.hold_on(line.needs):

@@ -84,7 +84,7 @@ class Pool:
                 route.open -= 1
             if route.may_call.is_set() and not self.hold_on(route):
                 return
-            permits.release()
+            permits.release(route.task.rules)
 
     async def send(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
         task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
@@ -111,7 +111,7 @@ class Pool:
 
     def _release(self, route: Route) -> None:
         route.open -= 1
-        self._lease.permits.release()
+        self._lease.permits.release(route.task.rules)
 
     def _weigh(
         self, route: Route, shape: Shape, fault: CallFailed, started_at: float, revision: int

@@ -122,7 +122,7 @@ class Prober:
         except CallFailed as fault:
             return fault
         finally:
-            self._lease.permits.release()
+            self._lease.permits.release(PROBES)
         self.model_answered_at[shape.model] = time.monotonic()
         return None
 

@@ -79,7 +79,7 @@ class Runner:
         pool = self._pool = Pool(settings, database, member.id, lease, gateway, background)
         # The fencing tokens of every row that this replica has claimed, or is claiming.
         self._fences: set[int] = set()
-        tasks = [*own, loadtest_task(0, lease.permits)]
+        tasks = [*own, loadtest_task(0, 0, lease.permits)]
         policy = Policy.of(tasks, fleet.shard_writers, settings)
         lines = []
         for task, budgets in zip(tasks, policy.budgets().values(), strict=True):
@@ -169,15 +169,16 @@ class Runner:
     def see(self, view: FleetView) -> None:
         self._pool.see(view)
         self._dispatcher.paused = view.paused
-        self._lend(sum(peer.demand.get("borrows", 0) for peer in view.others if peer.live))
+        announced = next((peer.demand for peer in view.others if peer.role == "loadtest" and peer.live), {})
+        self._lend(announced.get("borrows", 0), announced.get("keeps", 0))
         self._dispatcher.review()
         wanted_elsewhere = {task for peer in self._lease.peers() for task in peer.demand.get("hungry", ())}
         hoarding.yield_to_idle(self._settings, self._dispatcher, self._consumer, wanted_elsewhere)
 
-    def _lend(self, borrowed: int) -> None:
+    def _lend(self, borrowed: int, kept: int) -> None:
         """A load test's heartbeat says how many workers and permits it borrows."""
-        if borrowed != self._loadtest.task.rules.minimum:
-            self._loadtest.task = loadtest_task(borrowed, self._lease.permits)
+        if (borrowed, kept) != (self._loadtest.task.rules.minimum, self._loadtest.task.rules.kept):
+            self._loadtest.task = loadtest_task(borrowed, kept, self._lease.permits)
             self._shares.policy = self._shares.policy._replace(tasks=[line.task for line in self._workers.lines])
             self._consumer.wake()
             for execution in self._dispatcher.executions if not borrowed else ():
@@ -185,17 +186,20 @@ class Runner:
                     execution.interrupt()
 
     def borrowed(self) -> int:
-        return self._loadtest.running
+        return max(self._loadtest.running, self._workers.kept)
 
     def shares(self) -> dict[str, int]:
         return self._shares.keep()
 
     async def settle(self, shares: dict[str, int], turn: int) -> bool:
-        kept_spare = [line.has_spare for line in self._workers.lines]
+        before = [(line.has_spare, line.share) for line in self._workers.lines]
         runners = [peer for peer in self._lease.view.others if peer.role == "runner"]
         must_tell = await self._shares.settle(shares, runners, turn)
-        if kept_spare != [line.has_spare for line in self._workers.lines]:
+        if before != [(line.has_spare, line.share) for line in self._workers.lines]:
             self._consumer.wake()
+        if self._lease.permits.kept != self._workers.kept:
+            self._lease.permits.kept = self._workers.kept
+            self._lease.wake()
         self._dispatcher.review()
         return must_tell
 

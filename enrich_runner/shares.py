@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from enrich_fleet.admission import NOT_INTERACTIVE, Limits, Policy, explain, refusal
+from enrich_fleet.admission import NOT_INTERACTIVE, Limits, Policy, explain, own_budget, refusal
 from enrich_fleet.grants import Demand, divide
 from enrich_fleet.membership import Membership, Peer
 from enrich_runner import SQL
@@ -27,6 +27,8 @@ class Plan(NamedTuple):
     """The replica that keeps the hot spare."""
     shares: dict[str, dict[str, int]]
     """By budget, then by replica."""
+    kept: dict[str, int]
+    """The slots that each replica keeps free for the load test."""
 
 
 def demand_of(workers: Workers) -> dict[str, Any]:
@@ -44,12 +46,20 @@ def plan(policy: Policy, live: dict[str, dict[str, Any]], stranded: list[dict[st
     waiting = {task for demand in live.values() for task in demand["waiting"]}
     limits = policy.limits(sum(demand["workers"] for demand in live.values()), waiting)
     keepers = [replica for replica, demand in live.items() if demand["interactive"]]
-    shares = {}
+    keeper = min(keepers, default=None) if limits.spare else None
+    borrowing = {own_budget(task.rules): task.rules for task in policy.tasks if task.rules.borrows}
+    shares, kept = {}, dict.fromkeys(live, 0)
     for budget in {budget for budgets in policy.budgets().values() for budget in budgets} - {NOT_INTERACTIVE}:
-        limit = limits.budgets[budget] - sum(lost.get(budget, 0) for lost in stranded)
-        demands = [Demand(replica, *demand["wants"].get(budget, (0,))) for replica, demand in live.items()]
-        shares[budget] = divide(max(0, limit), demands, turn)
-    return Plan(limits, min(keepers, default=None) if limits.spare else None, shares)
+        limit = max(0, limits.budgets[budget] - sum(lost.get(budget, 0) for lost in stranded))
+        if budget in borrowing:  # its shares stay where they are, since a slot in transit would go to production
+            demands = [Demand(replica, demand["workers"] - (replica == keeper)) for replica, demand in live.items()]
+            shares[budget] = divide(min(limit, sum(demand.calls for demand in demands)), demands, 0)
+            demands = [Demand(*share) for share in shares[budget].items()]
+            kept = divide(min(borrowing[budget].kept, sum(shares[budget].values())), demands, 0)
+        else:
+            demands = [Demand(replica, *demand["wants"].get(budget, (0,))) for replica, demand in live.items()]
+            shares[budget] = divide(limit, demands, turn)
+    return Plan(limits, keeper, shares, kept)
 
 
 class Shares:
@@ -93,6 +103,7 @@ class Shares:
         freed = {budget for budget in kept if kept[budget] < self._held.get(budget, 0)}
         self._held = kept
         workers.see_others(me, live, time.monotonic() - self._news_s)
+        workers.kept = agreed.kept[me]
         self._allow(target, agreed.keeper == me)
 
         def unheld(budget: str) -> int:
@@ -113,6 +124,7 @@ class Shares:
         workers.allowed[NOT_INTERACTIVE] = workers.size - keeps_spare
         for line in workers.lines:
             line.has_spare = keeps_spare and line.task.rules.interactive
+            line.share = target[line.budgets[0]] if line.task.rules.borrows else 0
 
     def use_changed(self) -> None:
         """Runs whenever jobs start, end or arrive, and asks for an early beat only if that could move a share."""
@@ -139,7 +151,11 @@ class Shares:
     def held_back(self) -> dict[str, str]:
         """The rule that would refuse each task's next job an idle worker."""
         workers, used = self._workers, self._workers.used_by_fleet()
-        keeps_spare = workers.busy < workers.size and workers.used[NOT_INTERACTIVE] >= workers.allowed[NOT_INTERACTIVE]
+        keeps_spare = (
+            self.limits.spare
+            and workers.busy < workers.size
+            and workers.used[NOT_INTERACTIVE] >= workers.allowed[NOT_INTERACTIVE]
+        )
         limits = self.limits.budgets | {NOT_INTERACTIVE: 0 if keeps_spare else used[NOT_INTERACTIVE] + 1}
         refused = {line.task.name: refusal(line.budgets, used, limits) for line in workers.lines}
         return {

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from enrich_fleet.admission import NOT_INTERACTIVE, UNCOVERED, Running, precedence, refusal
+from enrich_fleet.lanes import LOADTEST_LANE
 from enrich_runner.deliveries import Line
 
 
@@ -16,6 +17,8 @@ class Workers:
         self.used: Counter[str] = Counter()
         # This replica's part of each budget. The heartbeat sets it.
         self.allowed = {NOT_INTERACTIVE: 0}
+        # Workers that are kept for the load test.
+        self.kept = 0
         self._by_lane: Counter[str] = Counter()
         self._task_elsewhere: Counter[str] = Counter()
         self._lane_elsewhere: Counter[str] = Counter()
@@ -40,10 +43,25 @@ class Workers:
         free = self.size - self.busy
         if line.task.rules.interactive:
             return free
-        return max(0, min(free, self.allowed[NOT_INTERACTIVE] - self.used[NOT_INTERACTIVE]))
+        return max(0, min(free, self.allowed[NOT_INTERACTIVE] - self.used[NOT_INTERACTIVE] - self._kept_from(line)))
+
+    def _kept_from(self, line: Line) -> int:
+        return 0 if line.task.rules.borrows else max(0, self.kept - self._by_lane[LOADTEST_LANE])
 
     def refusal(self, line: Line) -> str | None:
-        return refusal(line.budgets, self.used, self.allowed)
+        spent = refusal(line.budgets, self.used, self.allowed)
+        if self.kept and not (spent or line.task.rules.interactive or self.free_for(line)):
+            return NOT_INTERACTIVE
+        return spent
+
+    def unusable(self, line: Line) -> str | None:
+        """Why this replica has no worker at all for the line, and so should hold none of its deliveries."""
+        rules, usable = line.task.rules, self.allowed[NOT_INTERACTIVE]
+        if rules.borrows:
+            return None if line.share else "its share is elsewhere" if rules.minimum else "no load test"
+        if rules.interactive or usable > self.kept:
+            return None
+        return "its workers are lent to the load test" if self.kept else "its only worker is the hot spare"
 
     def choose(self) -> Line | None:
         if self.busy >= self.size:

@@ -56,7 +56,7 @@ class Simulation:
         workers.allowed[NOT_INTERACTIVE] = workers.size - (agreed.keeper == name)
         workers.see_others(name, demands, math.inf)
         for line in workers.lines:
-            line.closed = not (line.task.rules.interactive or workers.allowed[NOT_INTERACTIVE])
+            line.closed = workers.unusable(line)
         self.limits = agreed.limits
 
     def admit(self):

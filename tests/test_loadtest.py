@@ -164,6 +164,21 @@ async def test_a_sleeping_handler_holds_a_permit(rig):
     await rig.reaches(done=100)
 
 
+async def test_slots_are_kept_between_its_jobs_so_that_long_production_calls_cannot_take_them(rig):
+    await rig.docs(100)
+    rig.gate()
+    rig.fleet(3, PREFETCH=2, LLM_MAX_IN_FLIGHT=4, SWEEP=0, LEASE_S=30)
+    await rig.runners_up(3)
+    rig.start("loadtest", "--rpm", "240", "--latency-ms", "300", LEASE_S=30)
+    done = "SELECT count(*) FROM enrich.results"
+    await until(lambda: rig.value(done))
+    await rig.cli("enqueue", "facts", "--all")
+    await until(lambda: rig.model.in_flight == 2)
+    before = await rig.value(done)
+    await until(lambda: rig.value(f"SELECT ({done}) > {before + 15}"))
+    assert rig.model.peak == 2
+
+
 async def test_it_fails_on_a_slow_consumer(rig):
     rig.model.latency_s = 1
     _, failed = await run(rig, "--rpm", 600, "--duration", 4, "--llm", "--latency-ms", 100)

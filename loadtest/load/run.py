@@ -125,7 +125,7 @@ class Trial:
     async def _time_a_call(self) -> float:
         """Through the runners, one call at a time. The median, since a first call may have to load the model."""
         self._progress(f"Timing {_TRIAL_CALLS} calls.")
-        await self._throwaway.borrow(1)
+        await self._throwaway.borrow(1, 0)
         await self._offer([f"trial-{number}" for number in range(_TRIAL_CALLS)])
         deadline = time.monotonic() + (_TRIAL_CALLS + 1) * self._settings.llm_timeout_s
         while len(results := await self._database.fetch(SQL["read_results"], LOADTEST)) < _TRIAL_CALLS:
@@ -162,7 +162,7 @@ class Trial:
 
     async def run(self, report: LoadReport) -> LoadReport:
         asked, sampler, interval_s = self._asked, self._sampler, self._settings.lease_s / 6
-        await self._throwaway.borrow(report.plan.borrowed)
+        await self._throwaway.borrow(report.plan.borrowed, math.ceil(report.plan.needed))
         last_s = asked.duration_s + 3 * interval_s + 3 * report.plan.latency_s + turnover_s(report)
         sample = await sampler.sample()
         self._began = time.monotonic()

@@ -30,7 +30,7 @@ class Throwaway:
     def __init__(self, settings: Settings, database: Database, broker: Broker) -> None:
         self._settings, self._database, self._broker = settings, database, broker
         self._member = Membership(settings, "loadtest", {})
-        self._borrows = self._told = 0
+        self._borrows = self._told = 0, 0
         self._heartbeat = Loop("the heartbeat", self._beat, settings.heartbeat_s)
 
     @contextlib.asynccontextmanager
@@ -60,7 +60,7 @@ class Throwaway:
 
     async def _beat(self) -> float | None:
         borrows = self._borrows
-        if await self._member.beat({"borrows": borrows}, None) is None:
+        if await self._member.beat({"borrows": borrows[0], "keeps": borrows[1]}, None) is None:
             await self._member.join()
             return 0
         if borrows != self._told:
@@ -72,9 +72,9 @@ class Throwaway:
         async with self._database.connection() as connection:
             await register_task(connection, loadtest_task(borrows))
 
-    async def borrow(self, slots: int) -> None:
+    async def borrow(self, slots: int, kept: int) -> None:
         await self._register(slots)
-        self._borrows = slots
+        self._borrows = slots, kept
         self._heartbeat.wake()
         await self._until(lambda runner: runner["closed"] != "no load test")
 
@@ -82,7 +82,7 @@ class Throwaway:
         await self._database.fetch(SQL["clear_rows"], LOADTEST)
 
     async def _remove(self) -> None:
-        self._borrows = 0
+        self._borrows = 0, 0
         self._heartbeat.wake()
         # A runner that still consumed the queues would declare them again.
         await self._until(lambda runner: runner["closed"] and not runner["running"])

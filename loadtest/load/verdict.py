@@ -100,7 +100,7 @@ def _production_dead(report: LoadReport) -> Check:
     return Check(
         name="production's DLQs",
         passed=production.dead_during <= allowed,
-        detail=f"{production.dead_during:,} rows died, against {expected:.1f} at the earlier rate and {allowed:,} allowed",
+        detail=f"{production.dead_during:,} rows died; the earlier rate gives {expected:.1f} and allows {allowed:,}",
     )
 
 
