@@ -1,6 +1,7 @@
 """The `enrich` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -12,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(run.commands)
 app.add_typer(operate.commands)
@@ -24,6 +26,21 @@ app.add_typer(dlq.commands, name="dlq")
 app.add_typer(schedule.commands, name="schedule")
 app.add_typer(local.commands, name="local")
 app.add_typer(bench.commands, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("enrich-fleet"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

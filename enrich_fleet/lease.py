@@ -88,10 +88,10 @@ class Lease(Loop):
         if sent_at - self._reported_at > self._settings.heartbeat_s / 2:
             report, self._reported_at = holder.report(), sent_at
         self._fresh_holds = {}
-        keep = max(permits.limit, permits.in_flight)
+        keep = permits.needed()
         view = await self._member.beat(demand, report, keep, shares)
         if view is None:
-            permits.grant(0, 0)
+            permits.grant(0, 0, 0)
             self.held = 0
             await holder.rejoin()
             return 0
@@ -102,13 +102,13 @@ class Lease(Loop):
         turn = int(view.now / self._settings.probe_s)
         self._divide(view, mine, turn)
         valid_until = sent_at + self._settings.lease_s * _USABLE_PART
-        permits.grant(min(self.held, self._target), valid_until)
+        permits.grant(self.held, self._target, valid_until)
         limit = self.cap if mine.alone else self.fleet_limit
         database = self._member.database
         if self.held < self._target and self.held + sum(peer.permits for peer in view.others) < limit:
             taken = self._member.id, self._member.beats, self._target, limit
             self.held = await database.value(SQL["take_permits"], *taken)
-            permits.grant(min(self.held, self._target), valid_until)
+            permits.grant(self.held, self._target, valid_until)
 
         shares_move = await holder.settle(shares, turn)
 
@@ -143,7 +143,7 @@ class Lease(Loop):
     def _use_changed(self) -> None:
         """Runs on every acquire and release, and asks for an early beat only if that could move a permit."""
         permits = self.permits
-        if max(permits.limit, permits.in_flight) < self.held:
+        if permits.needed() < self.held:
             self.wake()
         elif permits.waiting:
             # Demand beyond the whole cap changes nobody's share.

@@ -15,7 +15,8 @@ class Permits:
     def __init__(self, changed: Callable[[], None]) -> None:
         self.in_flight = 0
         self.waiting = 0
-        self.limit = 0
+        # What it may use, and what it has: more, while it is giving some up.
+        self.limit = self._held = 0
         self.valid_until = 0.0
         # Those that are kept for the load test, and those that it has.
         self.kept = self._borrowed = 0
@@ -23,13 +24,20 @@ class Permits:
         self._turns = Turns[asyncio.Future[None]]()
         self._peak, self._peak_at = 0, 0.0
 
-    def grant(self, limit: int, valid_until: float) -> None:
-        self.limit, self.valid_until = limit, valid_until
+    def grant(self, held: int, target: int, valid_until: float) -> None:
+        self._held, self.limit, self.valid_until = held, min(held, target), valid_until
         self._admit()
+
+    def needed(self) -> int:
+        """How many it cannot give up now."""
+        return max(self.limit, self.in_flight, min(self._held, self.in_flight + self._kept_free()))
+
+    def _kept_free(self) -> int:
+        return max(0, self.kept - self._borrowed)
 
     def demand(self) -> int:
         recent = self._peak if time.monotonic() - self._peak_at < _BETWEEN_JOBS_S else 0
-        return max(recent, self.in_flight + self.waiting + max(0, self.kept - self._borrowed))
+        return max(recent, self.in_flight + self.waiting + self._kept_free())
 
     def urgent(self) -> bool:
         return self._turns.pressing()
@@ -66,8 +74,10 @@ class Permits:
         self._borrowed += change * lane.borrows
 
     def _has_room(self, lane: Lane) -> bool:
-        kept_free = 0 if lane.borrows or lane is PROBES else max(0, self.kept - self._borrowed)
-        return self.in_flight + kept_free < self.limit and time.monotonic() < self.valid_until
+        room = self.limit
+        if self.kept and lane is not PROBES:
+            room = self.needed() if lane.borrows else room - self._kept_free()
+        return self.in_flight < room and time.monotonic() < self.valid_until
 
     def _admit(self) -> None:
         while self.waiting and self._has_room(lane := self._turns.next_lane()):

@@ -23,8 +23,10 @@ class Prompt:
             raise EnrichError(f'The prompt of "{task}" has a stray brace. {advice}') from error
         self._parts = [(literal, name) for literal, name, _, _ in parts]
         self._fields = list(dict.fromkeys(name for _, name in self._parts if name is not None))
-        if not self._fields or "" in self._fields or any(spec or conversion for _, _, spec, conversion in parts):
-            raise EnrichError(f'The prompt of "{task}" must name its input, and nothing else in braces. {advice}')
+        if not self._fields:
+            raise EnrichError(f'The prompt of "{task}" must name its input, or every row would get the same. {advice}')
+        if "" in self._fields or any(spec or conversion for _, _, spec, conversion in parts):
+            raise EnrichError(f'The prompt of "{task}" has something in braces that is not a name. {advice}')
         self._earlier = earlier
         given = _earlier_fields(earlier, self._fields) if earlier else ()
         if source:

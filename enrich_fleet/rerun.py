@@ -1,7 +1,9 @@
 """`enrich rerun`: run finished rows again. Their results stay readable until they are replaced."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -38,7 +40,9 @@ class Rerun(BaseModel):
     broker_problem: str | None = None
 
 
-async def rerun(database: Database, broker: Broker, task: str, choice: Choice, *, dry_run: bool = False) -> Rerun:
+async def rerun(
+    database: Database, broker: Broker, task: str, choice: Choice, *, dry_run: bool = False, app: Fleet | None = None
+) -> Rerun:
     if replace(choice, keys=tuple(choice.keys)) == Choice():
         raise EnrichError("Say which rows: keys, --stale, --skipped, --cancelled, --where, --limit or --all.")
     if choice.limit is not None and choice.limit < 1:
@@ -47,8 +51,7 @@ async def rerun(database: Database, broker: Broker, task: str, choice: Choice, *
     source = source_from(database, declared)
     if choice.where is not None and not (source and choice.where.strip()):
         raise EnrichError("--where needs a SQL condition, and a task with a source table.")
-    if choice.stale and not dry_run:
-        await _require_one_version(database, task, declared["version"])
+    version = await _current_version(database, declared, app, dry_run) if choice.stale else None
     keys = [found.target_key for found in await source.look_up_typed(choice.keys)] if source else list(choice.keys)
     only_keys = keys and not (choice.stale or choice.skipped or choice.cancelled or choice.everything)
     others = [state for state in ("skipped", "cancelled") if getattr(choice, state) or only_keys]
@@ -59,7 +62,7 @@ async def rerun(database: Database, broker: Broker, task: str, choice: Choice, *
 
     report, after = Rerun(task=task, dry_run=dry_run), None
     while report.rows != choice.limit:
-        selection = keys or None, states, choice.stale
+        selection = keys or None, states, choice.stale, version
         after, chosen = (await database.fetch(SQL["page_rerunnable"], task, after, CHUNK, *selection))[0]
         if source and choice.where:  # also for no keys, so that a wrong condition is always refused
             chosen = await source.matching(chosen, view_name(task), choice.where)
@@ -71,17 +74,25 @@ async def rerun(database: Database, broker: Broker, task: str, choice: Choice, *
             continue
         report.rows += len(await database.fetch(SQL["rerun_rows"], task, chosen, states, priority))
         report.broker_problem = report.broker_problem or await publish_now(database, broker, task)
+    if only_keys and not (report.rows or choice.where):
+        advice = f"`enrich why {task} KEY` says what they need; a dead row needs `enrich dlq replay {task} KEY`."
+        raise EnrichError(f"None of those rows is done, skipped or cancelled. {advice}")
     return report
 
 
-async def adopt_version(database: Database, fleet: Fleet, task: str) -> None:
-    """So that an edited prompt counts before the fleet is next started. A live fleet has to be restarted on it."""
-    declared = await registered(database, task)
-    if task in fleet.tasks:
+async def _current_version(database: Database, declared: Any, app: Fleet | None, dry_run: bool) -> str | None:
+    """The app's, so that an edited prompt counts before the fleet is next started. A real run registers it."""
+    task, version = declared["name"], declared["version"]
+    if app and task in app.tasks:
         model = await database.value(SQL["find_default_model"], task, database.settings.llm_model)
-        if (version := fleet.tasks[task].for_model(model).version) != declared["version"]:
-            await _require_one_version(database, task, version)
-            await migrate(database, fleet)
+        version = app.tasks[task].for_model(model).version
+    if not dry_run:
+        await _require_one_version(database, task, version)
+        if app and version != declared["version"]:
+            alone = copy.copy(app)
+            alone.tasks, alone.schedules = {task: app.tasks[task]}, {}
+            await migrate(database, alone)
+    return None if version is None else str(version)
 
 
 async def _require_one_version(database: Database, task: str, version: str | None) -> None:

@@ -47,7 +47,7 @@ def check_schedule(schedule: Schedule) -> None:
     if (every_s is None) == (schedule.cron is None):
         raise EnrichError(f'Schedule "{name}" needs either every= or cron=.')
     if every_s is not None and not (isinstance(every_s, int | float) and _SHORTEST_S <= every_s <= _LONGEST_S):
-        raise EnrichError(f'every= of schedule "{name}" must be from {_SHORTEST_S} to {_LONGEST_S:,} seconds.')
+        raise EnrichError(f'every= of schedule "{name}" is a timedelta or seconds, from {_SHORTEST_S} s to 10 years.')
     try:
         ZoneInfo(schedule.timezone)
     except (KeyError, ValueError, OSError):

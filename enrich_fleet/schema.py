@@ -60,8 +60,10 @@ async def migrate(
 async def require_schema(database: Database) -> None:
     """For commands that must not create anything."""
     (found,) = await database.fetch(SQL["find_schema"])
-    if not found["has_migrations"] or await database.value(SQL["last_migration"]) < max(migrations()):
-        raise EnrichError("This database's enrich schema is missing or old. Run `enrich migrate --app FILE`.")
+    if not found["has_migrations"]:
+        raise EnrichError("This database has no enrich schema yet. Run `enrich migrate --app FILE`.")
+    if await database.value(SQL["last_migration"]) < max(migrations()):
+        raise EnrichError("This database's enrich schema is from an older release. Run `enrich migrate --app FILE`.")
 
 
 async def _apply_migrations(connection: Any) -> list[int]:

@@ -13,6 +13,7 @@ from enrich_fleet.errors import EnrichError
 from enrich_fleet.lane_status import LaneStatus, PoolStatus, lanes_and_pools
 from enrich_fleet.management import broker_figures
 from enrich_fleet.queries import SQL
+from enrich_fleet.registry import task_names
 from enrich_fleet.settings import Settings
 from enrich_fleet.text import one_line
 from enrich_fleet.waits import waits
@@ -135,6 +136,8 @@ async def status(settings: Settings, database: Database, broker: "Broker | None"
         counts[row["task"]].append(row)
     inbox = {row["task"]: row["count"] for row in await database.fetch(SQL["count_inbox"])}
     registered = await database.fetch(SQL["list_tasks"], only)
+    if only is not None and not registered:
+        await task_names(database, only)
     tasks = [_task(row, counts[row["name"]], inbox.pop(row["name"], 0), runners) for row in registered]
     paused = {task.name for task in tasks if task.paused}
     limits = max((runner.limits for runner in runners), key=lambda found: found.get("spare", -1), default={})

@@ -113,7 +113,9 @@ async def _read(
         named = await source.first_keys(limit)
     inputs = dict(zip(named, await source.read(named), strict=True))
     if missing := [key for key, found in inputs.items() if found is None]:
-        raise EnrichError(f'No eligible row of "{source.table.name}" has the key {", ".join(missing[:5])}.')
+        raise EnrichError(
+            f'No eligible row of "{source.table.name}" has the key {", ".join(missing[:5])}; see `enrich why`.'
+        )
     if not inputs:
         done = f' with a result of "{task.after[0]}"' if task.after else ""
         raise EnrichError(f'"{source.table.name}" has no eligible row{done}.')
@@ -163,7 +165,7 @@ def _changes(stored: Any, new: Any) -> list[Change]:
 def _estimate(tried: list[Tried], rows: int, rows_exact: bool, slots: int) -> Estimate | None:
     # A row that the server never answered says nothing about tokens or time.
     tried = [row for row in tried if row.state != "failed" or any(call.seconds for call in row.calls)]
-    if not tried:
+    if all(row.state == "failed" for row in tried):
         return None
 
     def total(values: list[float | None]) -> float | None:

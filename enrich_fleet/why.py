@@ -150,7 +150,8 @@ class _Inquiry:
             return _Answer("running", f"It was running {place}, and that runner is silent.", action)
         if row["awaits_other_task"]:
             other = self._declared["after"][0]
-            fact = f'It comes after "{other}", which has no up-to-date result for this row.'
+            (theirs,) = await self._database.fetch(SQL["read_row"], other, self._key, [])
+            fact = f'It comes after "{other}", where this row is {theirs["state"] or "not swept yet"}.'
             return _Answer("waiting_for_task", fact, f"`enrich why {other} {self._typed}`.")
         fleet = await status(self._settings, self._database, None, only=task)
         (mine,) = fleet.tasks
@@ -167,7 +168,7 @@ class _Inquiry:
                 return _Answer("held", fact, f"Mend {cure}. The fleet resumes by itself, and charges no attempt.")
         queued_at = row["queued_at"] if row["state"] == "queued" else None
         ahead = await self._database.value(SQL["count_ahead"], task, row["id"], row["priority"], queued_at)
-        eta = f", about {ahead / mine.per_minute:,.1f} minutes' work" if mine.per_minute else ""
+        eta = f", which does {mine.per_minute:,.0f} a minute" if mine.per_minute else ""
         fact = (
             f"It waits behind {ahead:,} rows of its task{eta}. The task waits on: {'; '.join(mine.waiting_on) or '-'}."
         )

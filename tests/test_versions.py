@@ -47,6 +47,7 @@ async def test_t10_more_tokens_rerun_ten_rows_and_a_new_prompt_waits_for_rerun(r
     rig.app(TASK % ("old", 50))
     await rig.cli("up", "--until-idle")
     assert await rig.states() == {"done": 90, "dead": 10}
+    assert "dlq replay facts KEY" in (await rig.run("rerun", "facts", 10)).err
     rig.model.calls.clear()
     rig.app(TASK % ("old", 500))
     await rig.cli("dlq", "replay")
@@ -54,10 +55,10 @@ async def test_t10_more_tokens_rerun_ten_rows_and_a_new_prompt_waits_for_rerun(r
     assert (len(rig.prompts()), await stale(rig)) == (10, 0)
 
     rig.app(TASK % ("new", 500))
+    assert ((await rig.cli("rerun", "facts", "--stale", "--dry-run"))["rows"], await stale(rig)) == (100, 0)
     await rig.cli("up", "--until-idle")
     old = "SELECT count(*) FROM enrich.facts WHERE summary LIKE 'old%'"
     assert (len(rig.prompts()), await stale(rig), await rig.value(old)) == (10, 100, 100)
-    assert (await rig.cli("rerun", "facts", "--stale", "--dry-run"))["rows"] == 100
     assert (await rig.cli("rerun", "facts", "--stale", "--limit", 30))["rows"] == 30
     assert (await rig.states(), await rig.value(old)) == ({"done": 70, "queued": 30}, 100)
     await rig.cli("up", "--until-idle")

@@ -20,6 +20,7 @@ App = Annotated[str | None, typer.Option("--app", help="The file or module that 
 # Taken everywhere, so that one alias or script can pass it to every command.
 UnusedApp = Annotated[str | None, typer.Option("--app", hidden=True)]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+Keys = Annotated[list[str] | None, typer.Argument(metavar="KEY")]
 TaskName = Annotated[str, typer.Argument(metavar="TASK")]
 
 

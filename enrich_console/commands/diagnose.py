@@ -9,6 +9,7 @@ import typer
 from enrich_console.commands.common import (
     App,
     Json,
+    Keys,
     TaskName,
     UnusedApp,
     connected,
@@ -27,7 +28,7 @@ commands = typer.Typer()
 @commands.command("try")
 def try_(
     task: TaskName,
-    keys: Annotated[list[str] | None, typer.Argument(metavar="[KEY]...")] = None,
+    keys: Keys = None,
     limit: Annotated[int | None, typer.Option(help="The first N eligible rows. Default: 3.")] = None,
     payload: Annotated[str | None, typer.Option(help="JSON that each job gets as job.payload.")] = None,
     full: Annotated[bool, typer.Option("--full", help="Show long prompts and replies whole.")] = False,
@@ -52,7 +53,11 @@ def try_(
         trial = uvloop.run(try_task(settings, fleet, task, keys or (), rows, parse_payload(payload)))
     report(trial, as_json, lambda _: show_trial(trial, full))
     if failed := [row for row in trial.rows if row.state == "failed"]:
-        raise EnrichError(f"{len(failed)} of {len(trial.rows)} rows failed. Row {failed[0].key}: {failed[0].error}")
+        first = failed[0]
+        hint = " (`enrich doctor` checks LLM_URL and the model)" * (
+            first.cause in ("configuration", "pool_unreachable")
+        )
+        raise EnrichError(f"{len(failed)} of {len(trial.rows)} rows failed. Row {first.key}: {first.error}{hint}")
 
 
 def _prints_on_stderr() -> contextlib.AbstractContextManager[object]:

@@ -4,7 +4,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from enrich_console.commands.common import Json, UnusedApp, connected, connected_with_broker, read_settings, report
+from enrich_console.commands.common import (
+    Json,
+    Keys,
+    UnusedApp,
+    connected,
+    connected_with_broker,
+    read_settings,
+    report,
+)
 from enrich_console.commands.run import serve
 
 if TYPE_CHECKING:
@@ -13,7 +21,7 @@ if TYPE_CHECKING:
     from dlq_replay.replay import Replayed
 
 commands = typer.Typer(help="Inspect and replay dead rows.", no_args_is_help=True)
-AnyTask = Annotated[str | None, typer.Argument(metavar="[TASK]")]
+AnyTask = Annotated[str | None, typer.Argument(metavar="TASK")]
 
 
 @commands.command("list")
@@ -29,6 +37,7 @@ def list_(task: AnyTask = None, app: UnusedApp = None, as_json: Json = False) ->
 @commands.command()
 def replay(
     task: AnyTask = None,
+    keys: Keys = None,
     cause: Annotated[str | None, typer.Option(help="Only this cause, as `dlq list` names it.")] = None,
     key: Annotated[list[str] | None, typer.Option(help="Only this key. May be repeated.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")] = False,
@@ -43,7 +52,7 @@ def replay(
     from enrich_fleet.database import Database
     from enrich_fleet.errors import EnrichError
 
-    settings, selection = read_settings(), replays.Selection(task, cause, key or (), force)
+    settings, selection = read_settings(), replays.Selection(task, cause, [*(keys or ()), *(key or ())], force)
     if watch and dry_run:
         raise EnrichError("--watch replays for real, so it cannot be a --dry-run.")
 

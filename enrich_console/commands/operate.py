@@ -26,7 +26,7 @@ commands = typer.Typer()
 @commands.command()
 def enqueue(
     task: TaskName,
-    keys: Annotated[list[str] | None, typer.Argument(metavar="KEY...", help="- reads one per line from stdin.")] = None,
+    keys: Annotated[list[str] | None, typer.Argument(metavar="KEY", help="- reads one per line from stdin.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every eligible row that is new or changed.")] = False,
     priority: Annotated[int | None, typer.Option(help="0 critical, 1 high, 2 normal, 3 background.")] = None,
     payload: Annotated[str | None, typer.Option(help="JSON that each job gets as job.payload.")] = None,
@@ -103,10 +103,16 @@ def _show_enqueued(result: "Enqueued") -> None:
 
 
 @commands.command()
-def status(app: UnusedApp = None, as_json: Json = False) -> None:
+def status(
+    task: Annotated[str | None, typer.Argument(metavar="TASK")] = None, app: UnusedApp = None, as_json: Json = False
+) -> None:
     """Rows by state, queue depth, rate and replicas, and what each task is waiting on."""
     from enrich_console.render import show_status
     from enrich_fleet.status import status as read_status
 
     settings = read_settings()
-    report(connected_with_broker(settings, lambda db, broker: read_status(settings, db, broker)), as_json, show_status)
+    report(
+        connected_with_broker(settings, lambda db, broker: read_status(settings, db, broker, task)),
+        as_json,
+        show_status,
+    )

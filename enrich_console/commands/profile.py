@@ -44,6 +44,8 @@ def _show(result: "ProfileReport") -> None:
     if calling := [group for group in groups if group.calls]:
         say("")
         table([name, "calls", "failed", "tokens", "useful", "wasted", "cost"], map(_usage, calling))
+        if any(group.cost is None for group in calling):
+            say("Where the proxy reports no cost, Fleet(prices=...) gives one.")
     stages = [[g.name, stage, s.n, *_times(s, "p50", "total")] for g in groups for stage, s in g.stages.items()]
     if stages:
         say("")

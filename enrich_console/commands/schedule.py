@@ -59,7 +59,7 @@ def _show(result: "Schedules") -> None:
     from enrich_console.render import say, table
 
     if not result.schedules:
-        return say("No schedules.")
+        return say("No schedule is registered. A service does that when it starts, and so does `enrich migrate`.")
     table(
         ["schedule", "task", "when", "next", "last tick", "error"],
         (

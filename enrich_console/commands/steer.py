@@ -7,6 +7,7 @@ import typer
 from enrich_console.commands.common import (
     App,
     Json,
+    Keys,
     TaskName,
     UnusedApp,
     connected,
@@ -16,14 +17,12 @@ from enrich_console.commands.common import (
 )
 
 if TYPE_CHECKING:
-    from enrich_fleet.broker import Broker
     from enrich_fleet.controls import Budget, Cancelled, Paused
-    from enrich_fleet.database import Database
     from enrich_fleet.orphans import Pruned
     from enrich_fleet.rerun import Rerun
 
 commands = typer.Typer()
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Count, and change no row.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")]
 
 
 @commands.command()
@@ -56,6 +55,8 @@ def cancel(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None
 
     def show(result: "Cancelled") -> None:
         print(f"Cancelled {result.cancelled:,} rows of {task}. Its sweep is stopped until `enrich resume {task}`.")
+        if result.cancelled:
+            print(f"Cancelled rows stay so until `enrich rerun {task} --cancelled`.")
         if result.running:
             print(
                 f"{result.running:,} were running: those that have called the model finish, and the rest are cancelled."
@@ -67,7 +68,7 @@ def cancel(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None
 @commands.command()
 def budget(
     task: TaskName,
-    tokens: Annotated[int | None, typer.Argument(metavar="[TOKENS]", help="Counted from now.")] = None,
+    tokens: Annotated[int | None, typer.Argument(metavar="TOKENS", help="Counted from now.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Remove the budget.")] = False,
     app: UnusedApp = None,
     as_json: Json = False,
@@ -90,7 +91,7 @@ def budget(
 @commands.command()
 def rerun(
     task: TaskName,
-    keys: Annotated[list[str] | None, typer.Argument(metavar="[KEY]...")] = None,
+    keys: Keys = None,
     stale: Annotated[bool, typer.Option("--stale", help="Done rows whose result is from another version.")] = False,
     skipped: Annotated[bool, typer.Option("--skipped", help="Skipped rows.")] = False,
     cancelled: Annotated[bool, typer.Option("--cancelled", help="Cancelled rows.")] = False,
@@ -103,7 +104,7 @@ def rerun(
 ) -> None:
     """Run finished rows again. Their old results stay readable until they are replaced."""
     from enrich_fleet.app import load_app
-    from enrich_fleet.rerun import Choice, adopt_version
+    from enrich_fleet.rerun import Choice
     from enrich_fleet.rerun import rerun as run_again
 
     settings, choice = (
@@ -112,18 +113,19 @@ def rerun(
     )
     fleet = load_app(settings.enrich_app) if settings.enrich_app and stale else None
 
-    async def run(database: "Database", broker: "Broker") -> "Rerun":
-        if fleet:
-            await adopt_version(database, fleet, task)
-        return await run_again(database, broker, task, choice, dry_run=dry_run)
-
     def show(result: "Rerun") -> None:
         from enrich_console.render import say_if_unpublished
 
         print(f"{'Would rerun' if dry_run else 'Rerunning'} {result.rows:,} rows of {task}.")
         say_if_unpublished(result.broker_problem)
 
-    report(connected_with_broker(settings, run), as_json, show)
+    report(
+        connected_with_broker(
+            settings, lambda db, broker: run_again(db, broker, task, choice, dry_run=dry_run, app=fleet)
+        ),
+        as_json,
+        show,
+    )
 
 
 @commands.command()

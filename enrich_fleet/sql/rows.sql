@@ -11,7 +11,8 @@ WHERE role = 'runner' AND $1 = ANY (tasks) AND versions ->> $1::text IS DISTINCT
   AND seen_at > now() - make_interval(secs => lease_s / 3);
 
 -- name: page_rerunnable
--- Among the next $3 rows after key $2, or of the keys $4, those in the states $5. With $6, done ones only if stale.
+-- Among the next $3 rows after key $2, or of the keys $4, those in the states $5. With $6, done ones only if their
+-- version is not $7.
 WITH page AS (
     SELECT target_key, state, version, gone FROM enrich.task_state
     WHERE task = $1 AND ($2::text IS NULL OR target_key > $2) AND ($4::text[] IS NULL OR target_key = ANY ($4))
@@ -19,7 +20,7 @@ WITH page AS (
 )
 SELECT max(target_key) AS last_key, coalesce(array_agg(target_key ORDER BY target_key) FILTER (
            WHERE state = ANY ($5::text[]) AND NOT gone
-             AND (state <> 'done' OR NOT $6 OR version IS DISTINCT FROM (SELECT version FROM enrich.tasks WHERE name = $1))
+             AND (state <> 'done' OR NOT $6 OR version IS DISTINCT FROM $7::text)
        ), '{}') AS keys
 FROM page;
 

@@ -23,10 +23,11 @@ def figures(report: LoadReport) -> list[tuple[str, str]]:
     asked, plan = report.asked, report.plan
 
     def shown(value: float | None, unit: str) -> str:
-        return "unknown" if value is None else f"{value:,g} {unit}"
+        return "unknown" if value is None else f"{value:,.4g} {unit}" if value < 1000 else f"{value:,.0f} {unit}"
 
     handler = "a call to the model" if asked.llm else f"a sleep of {plan.latency_s:g} s"
     return [
+        ("began", f"{report.began_at:%Y-%m-%d %H:%M:%S %Z}"),
         ("asked", f"{asked.rpm:g} a minute for {asked.duration_s:g} s, {'in a burst' if asked.burst else 'paced'}"),
         ("handler", f"{handler}, on {plan.runners} {'runners of its own' if plan.own_runners else 'deployed runners'}"),
         ("slots", f"{plan.needed:.1f} needed, {plan.borrowed} borrowed of {plan.slots}"),
@@ -49,7 +50,7 @@ def render(report: LoadReport) -> str:
     samples = report.samples
     charts = [
         _chart("Envelopes a minute", samples[1:], {"published": "publish_rpm", "acked": "ack_rpm"}),
-        _chart("Depth", samples, {"ready": "ready", "unacked": "unacked", "dead letters": "dead"}),
+        _chart("Depth", samples, {"ready": "ready", "unacked (lags 5 s)": "unacked", "dead letters": "dead"}),
         _chart("Envelopes so far", samples, {"published": "published", "acked": "acked"}),
         _chart("Production's rows a minute", samples[1:], {"finished": "production_rpm"}),
     ]

@@ -1,8 +1,9 @@
 """What a load test is asked to do, and what it found."""
 
 import math
+from datetime import UTC, datetime
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from enrich_fleet.errors import EnrichError
 
@@ -105,6 +106,7 @@ class Check(BaseModel):
 
 class LoadReport(BaseModel):
     passed: bool = False
+    began_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
     asked: Asked
     plan: Plan
     interrupted: bool = False
