@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import orjson
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from enrich_fleet.lanes import POOLS, Pool
+
+# Short names, by the words with which admission.explain begins each rule.
+RULES = {
+    "the hot spare": "hot_spare",
+    "the codebase cap": "codebase_cap",
+    "the best-effort cap": "best_effort_cap",
+    "the memory_gen cap": "memory_gen_cap",
+}
 
 
 class LaneStatus(BaseModel):
@@ -19,11 +27,17 @@ class LaneStatus(BaseModel):
     interactive: bool
     tasks: list[str] = []
     pending: int = 0
-    """Rows that could start now."""
+    """Rows that wait for a worker, those of paused tasks included."""
     running: int = 0
     """Workers that its jobs hold."""
     held_back: list[str] = []
     """The rules that refuse its waiting jobs a worker."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def rules(self) -> list[str]:
+        """The same rules by their short names, which hold no figure and so can be labels."""
+        return [name for words, name in RULES.items() if any(rule.startswith(words) for rule in self.held_back)]
 
 
 class PoolStatus(BaseModel):

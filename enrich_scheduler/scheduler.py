@@ -76,7 +76,8 @@ class Scheduler:
         if self._fleet.schedules:
             loops.append(Ticker(settings, database, list(self._fleet.schedules), publisher.wake))
         if settings.metrics_port:
-            loops.append(Loop("counting rows", functools.partial(metrics.refresh, database), settings.lease_s / 3))
+            refresh = functools.partial(metrics.refresh, settings, database)
+            loops.append(Loop("counting rows", refresh, settings.lease_s / 3))
         return loops
 
     def _leads(self, task: str) -> bool:

@@ -1,5 +1,6 @@
 """The shipped Prometheus configuration, rules and dashboard, on a real Prometheus that scrapes a real fleet."""
 
+import asyncio
 import contextlib
 import json
 import math
@@ -10,9 +11,13 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
-from rig import until
+from rig import ONE_TASK, until
 
 from enrich_console.local.daemon import accepts, free_port
+from enrich_fleet.admission import Policy, explain
+from enrich_fleet.lane_status import RULES, LaneStatus
+from enrich_fleet.lanes import BUILT_IN
+from enrich_fleet.task import Task
 from loadtest.model_server import failure
 
 MONITORING = Path(__file__).parent.parent / "stack/monitoring"
@@ -22,6 +27,9 @@ fleet.llm_task("facts", source=docs, prompt="{body}", output=Facts, lane="extrac
 async def broken(job): raise ValueError("no")
 @fleet.task("refused")
 async def refused(job): return await job.llm.chat("refuse", model="unknown")
+@fleet.task("chore", lane="maint")
+async def chore(job):
+    while not os.path.exists(os.path.dirname(__file__) + "/enough"): await asyncio.sleep(0.1)
 """
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")), reason="needs prometheus and promtool"
@@ -122,12 +130,23 @@ async def test_prometheus_shows_true_depth_by_lane_and_answers_every_dashboard_q
         await until(lambda: gives("sum(enrich_llm_in_flight)", {"": 30}))
         await until(lambda: gives('count by (task) (ALERTS{alertname="EnrichPoolHeld"})', {"refused": 1}))
 
+        await rig.cli("enqueue", "chore", "x", "y")
+        await until(lambda: gives("max by (lane, rule) (enrich_lane_held_back) > 0", {"maint/best_effort_cap": 1}))
+        await until(lambda: gives('max(enrich_lane_pending{lane="maint"})', {"": 1}))
+        await until(lambda: gives("max by (lane) (enrich_lane_running) > 0", {"extraction": 30, "maint": 1}))
+        await until(lambda: gives("max by (pool) (enrich_pool_running) > 0", {"memory_gen": 30}))
+        assert await query("max by (pool) (enrich_pool_cap or enrich_pool_floor)") == {
+            "memory_gen": 39,
+            "acquisition": 0,
+        }
+
         opened.append(True)
         dashboard = json.loads((MONITORING / "dashboard.json").read_text())
-        for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+        for target in (target for panel in dashboard["panels"] for target in panel.get("targets", ())):
             expression = target["expr"].replace("$task", ".+").replace("$__rate_interval", "5m")
             await until(lambda expression=expression: has_data(expression))
 
+        (rig.folder / "enough").touch()
         load = rig.start("loadtest")
         await until(lambda: has_data('enrich:queue_ready{lane="loadtest"}'))
         await load.stop()
@@ -161,3 +180,31 @@ async def test_the_scheduler_forgets_a_task_that_has_gone_and_shows_no_old_figur
     rig.postgres.stop()
     await until(lambda: shows(port, "enrich_ledger_up 0"))
     assert "enrich_rows{" not in await scrape(port)
+
+
+async def test_rows_that_wait_for_an_earlier_task_are_not_pending_and_stale_and_paused_are_counted(rig):
+    rig.app(ONE_TASK + '\nfleet.llm_task("later", after="facts", prompt="{after.summary}")')
+    await rig.docs(3)
+    await rig.cli("migrate")
+    await rig.cli("pause", "facts")
+    rig.start("scheduler", METRICS_PORT=(port := free_port()))
+    await rig.reaches(queued=3, pending=3)
+    await rig.sql("""UPDATE enrich.task_state SET state = 'done', version = 'old', finished_at = now()
+                     WHERE task = 'facts' AND target_key = '1'""")
+    await until(lambda: shows(port, 'enrich_stale_results{lane="enrichment",task="facts"} 1.0'))
+    text = await scrape(port)
+    assert {
+        'enrich_rows{lane="enrichment",state="awaiting",task="later"} 3.0',
+        'enrich_rows{lane="enrichment",state="pending",task="later"} 0.0',
+        'enrich_lane_pending{lane="enrichment"} 2.0',
+        'enrich_paused{lane="enrichment",task="facts"} 1.0',
+        'enrich_paused{lane="enrichment",task="later"} 0.0',
+    } <= set(text.splitlines())
+    assert "enrich_pool_cap{" not in text  # unknown with no runner, which is not zero
+
+
+def test_every_rule_of_the_policy_has_one_short_name():
+    limits = Policy([Task("codebase", asyncio.sleep, lane) for lane in BUILT_IN]).limits(8, ())
+    lane = {"name": "a", "timeout_s": 1, "pool": None, "minimum": 1, "best_effort": False, "interactive": False}
+    named = [LaneStatus(**lane, held_back=[explain(budget, limits)]).rules for budget in limits.budgets]
+    assert sorted(named) == sorted([name] for name in RULES.values())

@@ -53,6 +53,8 @@ tests:
       - { series: 'enrich_jobs_total{task="stuck",outcome="returned"}', values: 0+5x30 }
       - { series: 'enrich_paused{task="stuck"}', values: 0x30 }
       - { series: 'enrich_rows{task="idle",state="queued"}', values: 0x30 }
+      - { series: 'enrich_rows{task="later",state="awaiting"}', values: 9x30 }
+      - { series: 'enrich_rows{task="later",state="pending"}', values: 0x30 }
       - { series: 'enrich_rows{task="paused",state="queued"}', values: 9x30 }
       - { series: 'enrich_paused{task="paused"}', values: 1x30 }
       - { series: 'enrich_rows{task="slow",state="queued"}', values: 9x30 }

@@ -30,6 +30,7 @@ groups:
 
       # Two signs of progress, as either can miss it: a counter does not show its first step,
       # and the ledger's totals stand still while edited rows run again.
+      # Rows that wait for an earlier task have the state "awaiting": if that task is stuck, it has the alert.
       - alert: EnrichNoProgress
         expr: |
           sum by (task) (enrich:rows{state=~"pending|queued"}) > 0
