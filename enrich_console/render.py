@@ -96,7 +96,7 @@ def show_status(status: "Status") -> None:
                 + (
                     [r.settings["prefetch"], r.settings["llm_max_in_flight"], r.busy, r.permits]
                     if r.role == "runner"
-                    else [None] * 4
+                    else [None, None, None, r.permits if r.role == "caller" else None]
                 )
                 + ["now" if r.live else f"{r.silent_s:.0f} s ago"]
                 for r in status.replicas

@@ -105,7 +105,7 @@ async def test_a_busy_fleet_is_shown_and_steered(rig, page):
 
     await button(page, "Pause facts").dblclick()
     await expect(facts.locator(".badge")).to_have_text("paused")
-    assert await rig.value("SELECT paused FROM enrich.tasks WHERE name = 'facts'")
+    assert await rig.value("SELECT paused_by = 'operator' FROM enrich.tasks WHERE name = 'facts'")
     await button(page, "Resume facts").click()
     await expect(facts.locator(".badge")).to_have_count(0)
     opened.set()
@@ -162,6 +162,81 @@ async def test_replay_asks_first_and_takes_only_what_was_chosen(rig, page):
     await button(dialog, "Replay").click()
     await expect(page.locator("#dead")).to_contain_text("None.")
     assert await rig.states() == {"queued": 4}
+
+
+async def test_workers_schedules_and_what_a_task_waits_for(rig, page):
+    rig.app("""
+        fleet.llm_task("facts", source=docs, prompt="{body}", output=Facts)
+        fleet.llm_task("later", after="facts", prompt="{after.summary}")
+        fleet.task("sync", lane="connectors")(asyncio.sleep)
+        fleet.task("ask", lane="queries")(asyncio.sleep)
+        async def tidy(): pass
+        fleet.schedule("tidy", tidy, cron="0 0 1 1 *")
+    """)
+    await rig.docs(9)
+    opened = rig.gate()
+    await rig.cli("migrate")
+    await rig.cli("budget", "facts", 1)
+    rig.fleet(PREFETCH=6)
+    await page.goto(await start_console(rig))
+    lane, facts, later = row(page, "workers", "enrichment"), row(page, "tasks", "facts"), row(page, "tasks", "later")
+    await expect(lane).to_contain_text("the memory_gen cap: that pool may hold 3 workers")
+    for group in lane, row(page, "workers", "pool memory_gen"):
+        await expect(group.locator(".num")).to_contain_text(["6", "3"])
+    await expect(page.locator('#workers [data-title="Budget"]')).to_have_text(["floor 1", "cap 3"])
+    await expect(page.locator("#workers h2")).to_contain_text("6, with 1 hot spare")
+    await expect(cell(later, "Awaiting")).to_have_text("9")
+    await expect(cell(later, "Not sent")).to_have_text("0")
+
+    opened.set()
+    await expect(facts.locator(".badge")).to_have_text("paused: budget")
+    await expect(facts).to_contain_text(re.compile(r"its token budget is spent.*Budget: \d+ of 1 token spent"))
+    await rig.sql("UPDATE enrich.task_state SET version = 'old' WHERE task = 'facts' AND target_key = '1'")
+    await expect(facts).to_contain_text("1 stale result;")
+
+    tidy = row(page, "schedules", "tidy")
+    await button(page, "Pause schedule tidy").click()
+    await expect(cell(tidy, "Next")).to_have_text("paused")
+    await button(page, "Run tidy now").click()
+    await expect(cell(tidy, "Last tick")).to_have_text(re.compile(r"\d+ s ago done"))
+    await button(page, "Resume schedule tidy").click()
+    await expect(cell(tidy, "Next")).to_have_text(re.compile(r"in \d+"))
+
+    assert not any("api/profile" in url for url in page.requested)
+    await page.get_by_label("Group by").select_option("task")
+    await expect(cell(row(page, "profile", "facts"), "Cost")).to_have_text("unknown")
+    await expect(cell(row(page, "profile", "facts"), "Tokens")).to_have_text(re.compile(r"^[1-9]\d*$"))
+    for width in 360, 1000, 1280:
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert await fits(page), width
+
+
+async def test_why_answers_for_a_typed_key_and_for_a_dead_rows(rig, page):
+    rig.app(LANES)
+    await rig.docs(1)
+    await rig.cli("enqueue", "broken", key := f"a/../b?\n&{MARKUP}")
+    rig.fleet()
+    await page.set_viewport_size(PHONE)
+    await page.goto(await start_console(rig))
+    why, dead = page.locator("#why"), row(page, "dead", "broken handler_error")
+    await dead.locator("summary").click()
+    await dead.locator("code").click()
+    await expect(why.locator(".badge")).to_have_text("dead")
+    assert await why.locator(".answer code").text_content() == key
+    await expect(why.locator("tbody")).to_contain_text([MARKUP] * 3)
+    await rig.sql("""INSERT INTO enrich.tasks (name, lane, lane_rules)
+                     SELECT 'added', lane, lane_rules FROM enrich.tasks LIMIT 1""")
+    await expect(why.locator("option")).to_have_count(4)
+    assert await why.get_by_label("Task").input_value() == "broken"
+    assert await page.locator("main img, main b").count() == 0
+    assert await fits(page)
+
+    await rig.reaches(done=1, dead=1)
+    await why.get_by_label("Task").select_option("facts")
+    for typed, shown in ("1", '"summary": "doc 1"'), ("2", "no such row"), ("x" * 2001, "over the limit"):
+        await why.get_by_label("Key").fill(typed)
+        await page.keyboard.press("Enter")
+        await expect(why).to_contain_text(shown)
 
 
 async def test_a_large_fleet_fits_any_screen_in_light_and_dark(rig, page):
@@ -222,7 +297,7 @@ async def test_another_site_in_the_browser_cannot_drive_read_or_frame_it(rig, br
         await page.evaluate(attempt, [pause, {"method": "POST", "mode": "no-cors"}])
         await button(page, "Go").click()
         await expect(page.locator("body")).to_contain_text("The request came from another site.")
-    assert await rig.value("SELECT paused FROM enrich.tasks") is False
+    assert await rig.value("SELECT paused_by IS NULL FROM enrich.tasks")
 
 
 async def test_each_outage_is_named_and_the_panel_recovers_by_itself(rig, page):

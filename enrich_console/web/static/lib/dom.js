@@ -31,7 +31,10 @@ function update(old, node) {
     if (old.data !== node.data) old.data = node.data;
   } else {
     setProps(old, given.get(node));
+    // An option that was first in its new list arrives selected, and would replace the operator's choice.
+    const chosen = old.selectedOptions?.[0];
     patch(old, [...node.childNodes]);
+    if (chosen && !chosen.selected) chosen.selected = true;
   }
   return old;
 }

@@ -24,7 +24,8 @@ export function totals(status, tasks = status.tasks) {
     unacked: of((task) => task.unacked),
     dlq: of((task) => task.dlq),
     unswept: of((task) => task.unswept),
-    unsent: of((task) => task.inbox + task.states.pending),
+    unsent: of((task) => task.inbox + task.states.pending - task.awaiting),
+    awaiting: of((task) => task.awaiting),
     backingOff: of((task) => task.states.failed),
     done: of((task) => task.states.done),
     left: of(rowsLeft),
@@ -48,12 +49,14 @@ export function depthColumns(view) {
   const num = (title, hint, cell) => ({ title, hint, kind: "num", cell });
   const minor = (...column) => ({ ...num(...column), kind: "num minor" });
   const history = (row) => sparkline(view, depthOf(workQueues(row.queues)));
+  const awaiting = minor("Awaiting", "Rows that wait for the result of an earlier task", (row) => count(row.awaiting));
   return [
     { title: "History", hint: "Ready messages over time", kind: "history", cell: history },
     num("Ready", "Messages waiting in RabbitMQ", (row) => count(row.ready)),
     num("Unacked", "Messages that runners hold", (row) => count(row.unacked)),
     num("DLQ", "Messages in the dead-letter queue", (row) => count(row.dlq, "bad")),
     minor("Not swept", "Source rows that the sweep has yet to reach: an estimate", (row) => count(row.unswept)),
+    ...(view.status.tasks.some((task) => task.after) ? [awaiting] : []),
     minor("Not sent", "Rows recorded in Postgres and not yet published", (row) => count(row.unsent)),
     minor("Backing off", "Rows that failed and wait in Postgres to be retried", (row) => count(row.backingOff, "warn")),
     minor("Done", "Rows with a result", (row) => count(row.done)),

@@ -40,3 +40,17 @@ export function line(columns, row, props = {}) {
 export function remark(columns, ...content) {
   return el("tr", { key: "remark", class: "remark" }, el("td", { colspan: columns.length }, content));
 }
+
+/** `submit` gets the fields' values by name. */
+export function form(submit, ...fields) {
+  function onsubmit(event) {
+    event.preventDefault();
+    submit(Object.fromEntries(new FormData(event.target)));
+  }
+  return el("form", { onsubmit }, fields);
+}
+
+/** An option is [value, text]. */
+export function choice(name, label, options, props = {}) {
+  return el("select", { name, "aria-label": label, ...props }, options.map(([value, text]) => el("option", { key: value, value }, text)));
+}

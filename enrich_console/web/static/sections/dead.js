@@ -5,6 +5,7 @@ import { ask, notify } from "../lib/dialogs.js";
 import { el } from "../lib/dom.js";
 import { number, plural } from "../lib/format.js";
 import { card, count, note, table } from "../lib/widgets.js";
+import { askWhy } from "./why.js";
 
 export const order = 50;
 export const title = "Dead rows";
@@ -21,7 +22,7 @@ export function render(view) {
     { title: "Cause", cell: (group) => [group.cause, " ", el("small", {}, group.task)] },
     { title: "Rows", kind: "num", cell: (group) => count(group.rows, "bad") },
     { title: "No replays left", hint: "They have used up DLQ_MAX_REPLAYS", kind: "num", cell: (group) => count(group.exhausted) },
-    { title: "Example", kind: "wide", cell: example },
+    { title: "Example", kind: "wide", cell: (group) => example(view, group) },
     { title: "", kind: "actions", cell: (group) => !isJunk(group) && replayButton(group) },
   ];
   const key = (group) => [group.task, group.cause, isJunk(group) ? group.example : ""].join(" ").trim();
@@ -30,10 +31,11 @@ export function render(view) {
     table(columns, dead.groups, { key }));
 }
 
-function example({ example, keys }) {
+function example(view, { task, example, keys }) {
+  const link = (key) => el("button", { key, class: "link", title: "Why?", onclick: () => askWhy(view, task, key) }, el("code", {}, key));
   return el("details", {},
     el("summary", {}, example ?? "No message"),
-    keys.length > 0 && el("div", { class: "keys" }, "Some keys: ", keys.map((key) => [el("code", {}, key), " "])));
+    keys.length > 0 && el("div", { class: "keys" }, "Some keys: ", keys.map((key) => [link(key), " "])));
 }
 
 async function replay(selection) {

@@ -7,16 +7,19 @@ import { badge, card, count, note, remark, table } from "../lib/widgets.js";
 export const order = 60;
 export const title = "Replicas";
 
-const ofRunner = (title, hint, cell) => ({ title, hint, kind: "num", cell: (replica) => replica.role === "runner" && cell(replica) });
+const ROLES = { caller: "caller: try or doctor", loadtest: "load test" };
+
+const of = (...roles) => (title, hint, cell) => ({ title, hint, kind: "num", cell: (replica) => roles.includes(replica.role) && cell(replica) });
+const [ofRunner, ofCallers] = [of("runner"), of("runner", "caller")];
 const perMinute = (replica) => 60 * Object.values(replica.per_second).reduce((total, part) => total + part, 0);
 
 const COLUMNS = [
-  { title: "Replica", cell: (replica) => [replica.name, " ", el("small", {}, replica.role)] },
+  { title: "Replica", cell: (replica) => [replica.name, " ", el("small", {}, ROLES[replica.role] ?? replica.role)] },
   { title: "State", cell: state },
   { title: "Version", cell: (replica) => replica.version },
   ofRunner("Workers", "Busy, of PREFETCH", (replica) => `${number(replica.busy)} of ${number(replica.settings.prefetch)}`),
-  ofRunner("In flight", "Open calls", (replica) => count(replica.in_flight)),
-  ofRunner("Permits", "Its share of the cap", (replica) => count(replica.permits)),
+  ofCallers("In flight", "Open calls", (replica) => count(replica.in_flight)),
+  ofCallers("Permits", "Its share of the cap", (replica) => count(replica.permits)),
   ofRunner("Per min", "Jobs finished per minute", (replica) => count(perMinute(replica), "", rate)),
 ];
 

@@ -13,7 +13,7 @@ export function render(view) {
   const work = workQueues(all.queues);
   const dead = all.queues.filter((queue) => queue.kind === "dlq");
   const unread = status.broker.state === "unreachable" && "needs the broker";
-  const behind = all.unswept + all.unsent + all.backingOff;
+  const behind = all.unswept + all.awaiting + all.unsent + all.backingOff;
   return el("div", { class: "tiles" },
     tile("Ready", number(all.ready), unread || (behind ? `${number(behind)} more in Postgres` : "waiting in RabbitMQ"),
       chart(view, depthOf(work), {})),

@@ -4,7 +4,7 @@ import { api } from "../lib/api.js";
 import { sparkline } from "../lib/chart.js";
 import { el } from "../lib/dom.js";
 import { depthColumns, depthOf, totals } from "../lib/figures.js";
-import { plural } from "../lib/format.js";
+import { number, plural } from "../lib/format.js";
 import { badge, card, count, line, note, remark, table } from "../lib/widgets.js";
 
 export const order = 40;
@@ -23,18 +23,31 @@ export function render(view) {
   const rows = tasks.filter(matches).map((task) => ({ task, ...totals(view.status, [task]) }));
   const withQueues = queuesChosen ?? rows.length <= FEW_TASKS;
   const columns = [
-    { title: "Task", cell: ({ task }) => [task.name, " ", el("small", {}, task.lane), " ", task.paused && badge("paused", "warn")] },
+    { title: "Task", cell: ({ task }) => [task.name, " ", el("small", {}, task.lane), " ", badges(task)] },
     ...depthColumns(view),
     { title: "", kind: "actions", cell: ({ task }) => pauseButton(view, task) },
   ];
   const under = ({ task }) => [
-    task.waiting_on.length > 0 && remark(columns, `Waits on: ${task.waiting_on.join(" · ")}`),
+    remarks(task).length > 0 && remark(columns, remarks(task).map((text) => el("p", {}, text))),
     withQueues && task.queues.map((queue) => queueLine(view, columns, queue)),
   ];
   const paused = tasks.filter((task) => task.paused).length;
   const shown = rows.length < tasks.length && `${rows.length} of `;
   return card(["Tasks ", el("small", {}, shown, tasks.length, paused > 0 && `, ${paused} paused`)], controls(view, withQueues),
     rows.length ? table(columns, rows, { key: (row) => row.task.name, under }) : note("No task matches."));
+}
+
+function badges({ paused_by: pausedBy, cancelled }) {
+  const paused = pausedBy === "operator" ? badge("paused", "warn") : pausedBy && badge(`paused: ${pausedBy}`, "bad");
+  return [paused, " ", cancelled && badge("cancelled", "warn")];
+}
+
+function remarks({ name, waiting_on: waits, stale, token_budget: budget, tokens_spent: spent }) {
+  return [
+    waits.length > 0 && `Waits on: ${waits.join(" · ")}`,
+    stale > 0 && `${plural(stale, "stale result")}; \`enrich rerun ${name} --stale\` replaces them`,
+    budget != null && `Budget: ${number(spent)} of ${plural(budget, "token")} spent`,
+  ].filter(Boolean);
 }
 
 function controls(view, withQueues) {
