@@ -58,7 +58,7 @@ def demo(panel_port: int) -> Demo:
             overrides |= {"llm_url": cleanup.enter_context(model.local_model()), "llm_model": model.NAME}
         asyncio.run(_recreate_database(load_settings(database_url=postgres.url())))
         env = child_environment(demo_tasks.__name__, **{name.upper(): value for name, value in overrides.items()})
-        return asyncio.run(_enrich(load_settings(**overrides), env, panel_port))
+        return asyncio.run(_enrich(load_settings(enrich_app=demo_tasks.__name__, **overrides), env, panel_port))
 
 
 async def _recreate_database(settings: Settings) -> None:

@@ -16,6 +16,7 @@ from enrich_fleet.loops import Background
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
 from enrich_fleet.waits import pause_reason
+from loadtest.processes import COMMAND
 
 _LONGEST_RESTART_DELAY_S = 5
 
@@ -46,7 +47,7 @@ async def _keep_running(role: str, env: dict[str, str], output: IO[bytes] | None
         # Its own session, so that Ctrl-C reaches it once, through us. It stops when our end of its stdin closes,
         # which also happens if we are killed.
         child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "enrich_console", role, "--stop-with-stdin"),
+            *(*COMMAND, role, "--stop-with-stdin"),
             env=env,
             stdin=asyncio.subprocess.PIPE,
             stdout=output or sys.stderr,

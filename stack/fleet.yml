@@ -106,6 +106,10 @@ services:
     deploy:
       <<: *deploy
       replicas: ${CONSOLE_REPLICAS:-1}
+      # Its `try` and `doctor` load the app, as a runner does.
+      resources:
+        limits: { cpus: "1", memory: "${RUNNER_MEMORY:-1G}" }
+        reservations: { memory: 128M }
       # On one known node, so that its address stays. Two cannot hold the port there, so the old one stops first.
       placement:
         constraints: ["${CONSOLE_PLACEMENT:-node.role == manager}"]

@@ -1,6 +1,7 @@
 """The REST API: its actions, its errors and who may call it."""
 
 import asyncio
+import contextlib
 import re
 
 import pytest
@@ -53,7 +54,7 @@ async def test_each_action_does_and_answers_what_its_command_does(rig, api):
     assert await replay(force=True) == (2, 0, None)
     assert (await api.post("/api/tasks/facts/enqueue", json={"all": True})).json()["enqueued"] == 15
 
-    assert (await api.post("/api/tasks/facts/pause")).json() == {"task": "facts", "paused": True}
+    assert (await api.post("/api/tasks/facts/pause")).json() == {"task": "facts", "paused": True, "cancelled_rows": 0}
     assert (await api.put("/api/cap", json={"calls": 3})).json() == {"override": 3}
     await rig.depth_reaches("enrich.facts", 18)
     status = (await api.get("/api/status")).json()
@@ -95,7 +96,7 @@ async def test_bad_requests_get_one_shape_that_names_the_cause_and_change_nothin
         ("POST", replay, '{"task": "facts", "keys": []}', 422, "keys: "),
         ("POST", replay, '{"task": ""}', 404, "No task"),
         ("POST", replay, r'{"task": "\ud800"}', 404, "No task"),
-        ("POST", replay, '{"cause": "timeuot"}', 400, 'the closest is "timeout"'),
+        ("POST", replay, '{"cause": "timeuot"}', 404, 'the closest is "timeout"'),
         ("POST", replay, '{"keys": [3]}', 400, "name the task"),
     ]:
         found, _, said = failure(await api.request(method, path, content=body, headers=JSON))
@@ -128,7 +129,7 @@ async def test_without_a_token_no_other_site_or_name_gets_in(rig, api):
             response = await api.request(method, path, headers=headers)
             assert response.status_code == (200 if path == "/health" else 403), (headers, path)
             assert "access-control-allow-origin" not in response.headers
-    assert await rig.value("SELECT paused FROM enrich.tasks") is False
+    assert await rig.value("SELECT paused_by IS NULL FROM enrich.tasks")
     for host in f"localhost:{port}", f"[::1]:{port}", "127.0.0.1:9999":  # the last as through an SSH tunnel
         assert (await api.get("/api/dlq", headers={"host": host, "origin": f"http://{host}"})).status_code == 200
 
@@ -165,9 +166,14 @@ async def test_serve_refuses_in_one_line_what_it_cannot_do_safely(rig):
             assert (ran.code, ran.err.count("\n"), message in ran.err) == (1, 1, True), ran.err
 
 
-@pytest.mark.parametrize("missing", ["servers", "settings", "schema"])
+@pytest.mark.parametrize("missing", ["servers", "settings", "schema", "broker"])
 async def test_it_starts_without_what_it_needs_and_says_what_is_wrong(rig, missing):
-    with held_port() as closed:
+    async def hang_up(reader, writer):
+        await reader.read(8)  # the protocol's header: closing on it unread would be a reset
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1", 0) as curt, contextlib.AsyncExitStack() as held:
+        closed = held.enter_context(held_port())
         env, expected = {
             "servers": (
                 {
@@ -181,6 +187,10 @@ async def test_it_starts_without_what_it_needs_and_says_what_is_wrong(rig, missi
                 {"database": "DATABASE_URL is not set", "broker": "AMQP_URL is not set"},
             ),
             "schema": ({}, {"database": "enrich migrate"}),
+            "broker": (
+                {"AMQP_URL": f"amqp://u:hunter2@127.0.0.1:{curt.sockets[0].getsockname()[1]}/"},
+                {"database": "enrich migrate", "broker": "is not answering"},
+            ),
         }[missing]
         async with client(await start_console(rig, **env)) as api:
 

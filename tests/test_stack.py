@@ -108,6 +108,10 @@ def test_a_site_s_settings_reach_the_services_and_its_secrets_only_those_that_us
     assert mounted["scheduler"] == {"database_url", "amqp_url", "own_key"}
     assert mounted["runner"] == mounted["scheduler"] | {"llm_url", "llm_api_key"}
     assert mounted["console"] == mounted["runner"] | {"console_token"}
+    # So that its `try` and `doctor` see the app and the model as a runner does.
+    console = stack["services"]["console"]
+    assert runner["environment"].items() - console["environment"].items() == {("METRICS_PORT", "9100")}
+    assert console["deploy"]["resources"]["limits"]["memory"] == runner["deploy"]["resources"]["limits"]["memory"]
 
 
 def test_every_direct_dependency_is_pinned_and_no_index_is_named():

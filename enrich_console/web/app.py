@@ -1,5 +1,6 @@
 """The app: every module of routes/ under /api, and the pages."""
 
+import asyncio
 import contextlib
 import importlib
 import pkgutil
@@ -13,6 +14,8 @@ from starlette.types import ASGIApp
 
 from enrich_console.web import pages, routes
 from enrich_console.web.backend import Backend
+from enrich_console.web.bodies import refuse_query
+from enrich_console.web.children import Children
 from enrich_console.web.errors import ErrorReply, handle_errors
 from enrich_console.web.guard import Guard
 from enrich_console.web.monitor import Monitor
@@ -23,7 +26,7 @@ _BEARER = HTTPBearer(scheme_name="token", description="CONSOLE_TOKEN, if it is s
 
 
 @contextlib.asynccontextmanager
-async def open_app(settings: Settings, token: str | None) -> AsyncIterator[ASGIApp]:
+async def open_app(settings: Settings, token: str | None, stopping: asyncio.Event) -> AsyncIterator[ASGIApp]:
     app = FastAPI(
         title="enrich-fleet",
         summary="The operator's actions. Each answers with the JSON that its command prints under --json.",
@@ -46,9 +49,10 @@ async def open_app(settings: Settings, token: str | None) -> AsyncIterator[ASGIA
             group.router,
             prefix="/api",
             tags=[name],
-            dependencies=[Depends(_BEARER)],
+            dependencies=[Depends(_BEARER), Depends(refuse_query)],
             responses={"default": {"model": ErrorReply, "description": "A failure"}},
         )
+    app.state.children = Children(settings, stopping)
     watches = {name: group.watch for name, group in groups.items() if hasattr(group, "watch")}
     # The monitor has connections of its own, so that a long action or a blocked publish cannot freeze the panel.
     async with (

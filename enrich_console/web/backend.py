@@ -5,7 +5,7 @@ import contextlib
 import functools
 from typing import Annotated, Self
 
-from fastapi import Depends, HTTPException, Request
+from fastapi import Depends, Request
 
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
@@ -56,8 +56,6 @@ class Backend:
 
 
 async def _connected(request: Request) -> Backend:
-    if request.method != "GET" and request.url.query:
-        raise HTTPException(422, "An action takes its arguments in a JSON body, not in the URL.")
     backend: Backend = request.app.state.backend
     await backend.check()
     return backend
@@ -67,12 +65,7 @@ Connected = Annotated[Backend, Depends(_connected)]
 
 
 async def known_task(backend: Connected, task: str) -> str:
-    try:
-        await task_names(backend.database, task)
-    except Unreachable:
-        raise
-    except EnrichError as error:
-        raise HTTPException(404, str(error)) from error
+    await task_names(backend.database, task)
     return task
 
 

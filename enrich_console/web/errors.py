@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 
 from enrich_fleet import limits
 from enrich_fleet.database import BAD_VALUE
-from enrich_fleet.errors import EnrichError, Unreachable
+from enrich_fleet.errors import EnrichError, NotFound, Unreachable
 from enrich_fleet.text import excerpt, one_line
 
 _KINDS = {
@@ -23,8 +23,11 @@ _KINDS = {
     405: "wrong_method",
     413: "too_large",
     422: "invalid",
+    429: "busy",
     500: "internal",
+    502: "crashed",
     503: "unavailable",
+    504: "timed_out",
 }
 
 
@@ -63,6 +66,8 @@ def _explain(request: Request, error: Exception) -> tuple[int, str]:
         return error.status_code, error.detail
     if isinstance(error, RequestValidationError):
         return 422, _invalid(error)
+    if isinstance(error, NotFound):
+        return 404, one_line(error)
     # A broker that refuses our login is no fault of the request.
     if isinstance(error, Unreachable) or isinstance(error.__cause__, AMQPError):
         return 503, one_line(error)

@@ -34,8 +34,9 @@ async def serving(settings: Settings, host: str, port: int, *, or_any_port: bool
     if token == "":
         raise EnrichError("CONSOLE_TOKEN is set, but empty. Make one with `openssl rand -hex 32`.")
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
+    stopping = asyncio.Event()
     with _listen(host, port, bool(token), or_any_port) as listener:
-        async with open_app(settings, token) as app:
+        async with open_app(settings, token, stopping) as app:
             config = uvicorn.Config(
                 app,
                 lifespan="off",
@@ -52,6 +53,7 @@ async def serving(settings: Settings, host: str, port: int, *, or_any_port: bool
                 try:
                     yield
                 finally:
+                    stopping.set()
                     server.should_exit = True
                     await asyncio.wait([served], timeout=_STOP_GRACE_S + 1)
 

@@ -1,4 +1,4 @@
-"""Pauses and the cap."""
+"""Pauses, cancels, token budgets and the cap."""
 
 from fastapi import APIRouter
 
@@ -14,6 +14,11 @@ class NewCap(Body):
     """How many calls the fleet may have open."""
 
 
+class NewBudget(Body):
+    tokens: int
+    """How many the task may spend, counted from now."""
+
+
 @router.post("/tasks/{task}/pause")
 async def pause(backend: Connected, task: KnownTask) -> controls.Paused:
     """Start no more jobs of a task. Running ones finish."""
@@ -22,8 +27,32 @@ async def pause(backend: Connected, task: KnownTask) -> controls.Paused:
 
 @router.post("/tasks/{task}/resume")
 async def resume(backend: Connected, task: KnownTask) -> controls.Paused:
-    """Continue a paused task."""
+    """Continue a paused task, or the sweep of a cancelled one."""
     return await controls.set_paused(backend.database, task, False)
+
+
+@router.post("/tasks/{task}/cancel")
+async def cancel(backend: Connected, task: KnownTask) -> controls.Cancelled:
+    """Cancel a task's open rows, and stop its sweep until it is resumed. Results stay."""
+    return await controls.cancel(backend.database, backend.broker, task)
+
+
+@router.get("/tasks/{task}/budget")
+async def read_budget(backend: Connected, task: KnownTask) -> controls.Budget:
+    """A task's token budget, and how much of it is spent."""
+    return await controls.read_budget(backend.database, task)
+
+
+@router.put("/tasks/{task}/budget")
+async def set_budget(backend: Connected, task: KnownTask, body: NewBudget) -> controls.Budget:
+    """Have a task pause once it has spent so many tokens. It continues one that its last budget paused."""
+    return await controls.set_budget(backend.database, task, body.tokens)
+
+
+@router.delete("/tasks/{task}/budget")
+async def reset_budget(backend: Connected, task: KnownTask) -> controls.Budget:
+    """Remove the budget."""
+    return await controls.set_budget(backend.database, task, None)
 
 
 @router.put("/cap")
