@@ -242,9 +242,10 @@ async def test_why_answers_for_a_typed_key_and_for_a_dead_rows(rig, page):
 async def test_a_large_fleet_fits_any_screen_in_light_and_dark(rig, page):
     rig.app('for n in range(50): fleet.task(f"{n:02}" + "m" * 46, lane=("maint", "research")[n % 2])(asyncio.sleep)')
     url, _ = await asyncio.gather(start_console(rig), rig.cli("migrate"))
-    await rig.sql("""INSERT INTO enrich.replicas (id, role, name, version, settings, tasks, lease_s)
+    await rig.sql("""INSERT INTO enrich.replicas (id, role, name, version, settings, tasks, versions, lease_s)
                      SELECT gen_random_uuid(), 'runner', repeat('host', 12) || n, '0.1.0',
-                            '{"prefetch": 2, "llm_max_in_flight": 8}', '{}', 3600 FROM generate_series(1, 20) n""")
+                            '{"prefetch": 2, "llm_max_in_flight": 8}', '{}', '{}', 3600
+                     FROM generate_series(1, 20) n""")
     await page.goto(url)
     await expect(page.locator("#tasks tbody")).to_have_count(50)
     await expect(page.locator("#replicas tbody")).to_have_count(20)
