@@ -6,5 +6,6 @@ from enrich_fleet.job import Job
 from enrich_fleet.profiling.stages import stage
 from enrich_fleet.settings import secret
 from enrich_fleet.table import Table
+from enrich_fleet.text import redact
 
-__all__ = ["EnrichError", "Fleet", "Job", "Reject", "Skip", "Table", "Unavailable", "secret", "stage"]
+__all__ = ["EnrichError", "Fleet", "Job", "Reject", "Skip", "Table", "Unavailable", "redact", "secret", "stage"]

@@ -28,6 +28,7 @@ def test_the_public_names():
         "Skip",
         "Table",
         "Unavailable",
+        "redact",
         "secret",
         "stage",
     ]
