@@ -5,7 +5,24 @@ from typing import Annotated
 
 import typer
 
-from enrich_console.commands import bench, diagnose, dlq, loadtest, local, operate, profile, run, schedule, serve, steer
+from enrich_console.commands import (
+    bench,
+    bench_graph,
+    diagnose,
+    dlq,
+    drain,
+    kg,
+    loadtest,
+    local,
+    mcp,
+    operate,
+    profile,
+    run,
+    schedule,
+    serve,
+    steer,
+    sync,
+)
 
 app = typer.Typer(
     help="Keep Postgres tables enriched by a shared LLM pool.",
@@ -22,9 +39,14 @@ app.add_typer(steer.commands)
 app.add_typer(serve.commands)
 app.add_typer(profile.commands)
 app.add_typer(loadtest.commands)
+app.add_typer(sync.commands)
+app.add_typer(mcp.commands)
+app.add_typer(drain.commands, name="drain")
+app.add_typer(kg.commands, name="kg")
 app.add_typer(dlq.commands, name="dlq")
 app.add_typer(schedule.commands, name="schedule")
 app.add_typer(local.commands, name="local")
+bench.commands.add_typer(bench_graph.commands)
 app.add_typer(bench.commands, name="bench")
 
 

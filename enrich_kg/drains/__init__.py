@@ -1,0 +1,1 @@
+"""Read a source page by page: as a chain of jobs, or inline."""

@@ -1,0 +1,1 @@
+"""Decide, with no model, which feed items are worth a model call."""

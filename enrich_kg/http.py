@@ -1,0 +1,17 @@
+"""What the graph's outgoing requests share."""
+
+import functools
+import ssl
+
+import httpx
+
+
+@functools.cache
+def _trusted() -> ssl.SSLContext:
+    """Loading the certificates takes longer than a page of a drain does."""
+    return httpx.create_ssl_context()
+
+
+def client(*, use_proxy_settings: bool) -> httpx.AsyncClient:
+    headers = {"User-Agent": "enrich-fleet"}
+    return httpx.AsyncClient(verify=_trusted(), trust_env=use_proxy_settings, timeout=60, headers=headers)

@@ -1,0 +1,1 @@
+"""From files, pages and repositories to nodes and edges."""

@@ -1,0 +1,1 @@
+"""The knowledge graph's benchmarks, and a stand-in for FreshRSS."""
