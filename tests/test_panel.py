@@ -184,6 +184,7 @@ async def test_workers_schedules_and_what_a_task_waits_for(rig, page):
     for group in lane, row(page, "workers", "pool memory_gen"):
         await expect(group.locator(".num")).to_contain_text(["6", "3"])
     await expect(page.locator('#workers [data-title="Budget"]')).to_have_text(["floor 1", "cap 3"])
+    await expect(tile(page, "Calls in flight")).to_contain_text("limited by 3 of 6 workers")
     await expect(page.locator("#workers h2")).to_contain_text("6, with 1 hot spare")
     await expect(cell(later, "Awaiting")).to_have_text("9")
     await expect(cell(later, "Not sent")).to_have_text("0")

@@ -33,9 +33,11 @@ async def test_results_are_budgeted_profiled_rerun_cancelled_and_pruned(rig):
             assert (await act("rerun", dry_run=True, **choice))["rows"] == rows
         assert await rig.states() == {"done": 6}
         assert [(await act("rerun", **choice))["rows"] for choice in ({"stale": True}, {"keys": [3]})] == [2, 1]
-        assert await act("cancel") == {"task": "facts", "cancelled": 3, "running": 0}
-        assert await rig.states() == {"done": 3, "cancelled": 3}
-        assert (await act("rerun", cancelled=True, dry_run=True))["rows"] == 3
+        await rig.sql("INSERT INTO docs VALUES (7, 'new')")
+        await act("enqueue", keys=[7])
+        assert await act("cancel") == {"task": "facts", "cancelled": 4, "running": 0}
+        assert await rig.states() == {"done": 6, "cancelled": 1}  # a cancelled rerun is done again
+        assert (await act("rerun", cancelled=True, dry_run=True))["rows"] == 1
 
         await rig.sql("DELETE FROM docs WHERE id = 6")
         assert await act("prune", orphans=True, dry_run=True) == await rig.cli(
@@ -62,7 +64,7 @@ async def test_results_are_budgeted_profiled_rerun_cancelled_and_pruned(rig):
         ]:
             found, _, said = failure(await api.request(method, f"/api/{path}", json=body))
             assert (found, message in said) == (status, True), (path, body, said)
-        assert await rig.states() == {"done": 2, "cancelled": 3}
+        assert await rig.states() == {"done": 5, "cancelled": 1}
 
 
 async def test_why_takes_any_key_and_schedules_are_steered(rig):

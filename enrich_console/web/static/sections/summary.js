@@ -44,8 +44,9 @@ function limit(status, all) {
     if (left || going.some((task) => task.waiting_on.length)) return "idle: see Tasks for why";
     return all.leftPaused ? "idle: paused" : "idle: no work";
   }
+  const usable = `${status.usable_workers < status.workers ? `${status.usable_workers} of ` : ""}${plural(status.workers, "worker")}`;
   return {
-    workers: `${status.in_flight < status.workers ? "with" : "limited by"} ${plural(status.workers, "worker")}`,
+    workers: `${status.in_flight < status.usable_workers ? "with" : "limited by"} ${usable}`,
     cap: status.in_flight < status.cap ? `with ${plural(status.workers, "worker")}` : "limited by the cap",
     overload: `overload allows ${status.allowed}`,
     ramp: `ramping up, at ${status.allowed}`,
