@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import socket
 
 import pytest
 from console import TOKEN, client, dead_rows, held_port, start_console
@@ -29,6 +30,17 @@ async def api(rig):
 def failure(response):
     assert list(response.json()) == ["error"], response.text
     return response.status_code, response.json()["error"]["kind"], response.json()["error"]["message"]
+
+
+@contextlib.contextmanager
+def hanging_up():
+    """A port that accepts and closes at once, as a proxy does whose broker is down."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        asyncio.get_running_loop().add_reader(listener, lambda: listener.accept()[0].close())
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            asyncio.get_running_loop().remove_reader(listener)
 
 
 def operations(description):
@@ -168,12 +180,7 @@ async def test_serve_refuses_in_one_line_what_it_cannot_do_safely(rig):
 
 @pytest.mark.parametrize("missing", ["servers", "settings", "schema", "broker"])
 async def test_it_starts_without_what_it_needs_and_says_what_is_wrong(rig, missing):
-    async def hang_up(reader, writer):
-        await reader.read(8)  # the protocol's header: closing on it unread would be a reset
-        writer.close()
-
-    async with await asyncio.start_server(hang_up, "127.0.0.1", 0) as curt, contextlib.AsyncExitStack() as held:
-        closed = held.enter_context(held_port())
+    with held_port() as closed, hanging_up() as curt:
         env, expected = {
             "servers": (
                 {
@@ -188,7 +195,7 @@ async def test_it_starts_without_what_it_needs_and_says_what_is_wrong(rig, missi
             ),
             "schema": ({}, {"database": "enrich migrate"}),
             "broker": (
-                {"AMQP_URL": f"amqp://u:hunter2@127.0.0.1:{curt.sockets[0].getsockname()[1]}/"},
+                {"AMQP_URL": f"amqp://u:hunter2@127.0.0.1:{curt}/"},
                 {"database": "enrich migrate", "broker": "is not answering"},
             ),
         }[missing]
@@ -199,6 +206,9 @@ async def test_it_starts_without_what_it_needs_and_says_what_is_wrong(rig, missi
                 return {problem["part"]: problem["message"] for problem in overview["problems"]}
 
             assert (await api.get("/health")).status_code == 200
+            # Which error a driver raises for a closed connection depends on a race, so look several times.
+            for _ in range(10):
+                assert "console" not in await problems()
             found = await until(problems)
             assert found.keys() == expected.keys()
             assert all(expected[part] in found[part] for part in found), found
