@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import asyncpg
 import orjson
 
 from enrich_fleet import EnrichError, Fleet
@@ -59,12 +58,12 @@ class GraphStore:
 
     @classmethod
     async def open(cls, fleet: Fleet, settings: GraphSettings | None = None) -> Self:
-        try:
-            async with fleet.connection() as connection:
-                return cls(fleet, settings or load_settings(), await connection.fetchval(SQL["count_shards"]))
-        except asyncpg.UndefinedTableError:
+        async with fleet.connection() as connection:
+            shards = await connection.fetchval(SQL["count_shards"])
+        if not shards:
             advice = "Add `enrich_kg.install(fleet)` to the app, then run `enrich migrate --app FILE`."
-            raise NotInstalled(f"This database has no knowledge graph. {advice}") from None
+            raise NotInstalled(f"This database has no knowledge graph. {advice}")
+        return cls(fleet, settings or load_settings(), shards)
 
     @property
     def page_size(self) -> int:

@@ -202,6 +202,9 @@ async def test_schedules_run_deltas_and_a_long_one_goes_on_as_a_drain(rig, monke
         assert len(await titles(rig, "document", "article", "stub")) == 57
         assert await rig.rows("SELECT source, mode, pages_done FROM enrich.kg_drains") == [("numbers", "delta", 4)]
         # This process has no drainer for the numbers, so a runner does their delta.
+        await rig.sql("INSERT INTO enrich.kg_sources VALUES ('retired')")
+        with pytest.raises(EnrichError, match="Neither this process nor the runners"):
+            await sync(store, "retired")
         results = (await sync(store, "all")).results
         assert [(r.source, r.status, r.counts.ingested) for r in results] == [
             ("freshrss", "completed", 0),

@@ -10,6 +10,7 @@ from rig import until
 
 from enrich_fleet import EnrichError
 from enrich_kg.drains.sync import sync
+from enrich_kg.ingest.chunks import split
 from enrich_kg.ingest.extraction import Extraction, normalise
 from enrich_kg.ingest.files import DOCUMENT_BYTES
 from enrich_kg.ingest.submit import ingest, ingest_text
@@ -140,10 +141,21 @@ async def test_a_long_document_keeps_its_answers_through_faults_and_an_edit_wins
 async def test_a_document_past_the_time_budget_goes_on_in_new_jobs(rig, monkeypatch):
     rig.model.script = attentive
     async with open_graph(rig, monkeypatch, "enrich_kg.ingest.pipeline._BUDGET_S = 0", KG_CHUNK_CHARS=200) as store:
-        await ingest_text(store, "book", "\n\n".join(f"Part{n} is in Book. " + "la " * 50 for n in range(14)))
+        book = "\n\n".join(f"Part{n} is in Book. " + "la " * 50 for n in range(14))
+        await ingest_text(store, "book", book)
+        await rig.cli("cancel", "document")
+        assert (await ingest_text(store, "book", book)).counts.skipped_unchanged == 1  # and yet queued again
         rig.fleet()
         await settled(rig)
     assert (len(await titles(rig, "chunk")), len(rig.prompts()), await rig.states()) == (14, 14, {"done": 1})
+
+
+@pytest.mark.parametrize("gap", ["", " ", ". ", "\n", "\n\n"])
+def test_chunks_hold_all_of_a_long_text(gap):
+    text = gap.join(f"é{n}" for n in range(25_000))
+    chunks = split(text, 1500)
+    assert max(map(len, chunks)) <= 1500
+    assert (" " if gap else "").join(chunks).split() == text.split()
 
 
 def test_concepts_are_spelled_one_way():
@@ -170,6 +182,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             f"sub folder/décomposé.{suffix}": unicodedata.normalize("NFD", text.replace("<b>è</b>", "è")),
             os.fsdecode(b"caf\xe9." + suffix.encode()): text,
         }
+    files["pasted.txt"] = NOTE.replace(" costs ", "\xa0\x1b[32mcosts\x1b[0m\xa0")
     files["declared.htm"] = ('<meta charset="windows-1252">' + PAGE).encode("cp1252")
     bad = {
         "ansi.txt": (NOTE.encode("cp1252"), "save it as UTF-8"),
@@ -195,7 +208,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             with pytest.raises(EnrichError, match=message):
                 await ingest(store, str(folder / target))
         ran = await rig.run("kg", "ingest", folder)
-        assert (ran.code, "5 of 25 files could not be read" in ran.err) == (1, True)
+        assert (ran.code, "5 of 26 files could not be read" in ran.err) == (1, True)
         shutil.rmtree(folder)
         assert "Mount it" in (await sync(store, "folder")).error
 
@@ -234,6 +247,7 @@ async def test_a_repository_gives_files_definitions_and_imports(rig, monkeypatch
         assert (await ask(store, "otter", "meaning", kind="function"))[0].id == hit.id
         assert await rig.value("SELECT count(*) FROM enrich.kg_nodes WHERE embed_model = ''") == 0
         assert await ask(store, "hunter2") == []
+        assert (await ask(store, "cart"))[0].title == "Cart"
 
         (repository / "src/shop/tax.py").unlink()
         (repository / "many.py").write_text("def only(): pass")

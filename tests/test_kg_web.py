@@ -1,9 +1,11 @@
 """`content_url`. Every connection here goes to a mock that the test has started on loopback."""
 
 import contextlib
+import ssl
 from ipaddress import ip_network
 
 import pytest
+import trustme
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from graph import attentive, open_graph, settled, titles
@@ -21,7 +23,7 @@ ALLOWED = [ip_network(OUTSIDE)]
 
 
 @contextlib.asynccontextmanager
-async def site(host, port=0, **pages):
+async def site(host, port=0, tls=None, **pages):
     async def handle(request):
         server.asked.append((request.host, request.path))
         if "to" in request.query:
@@ -31,7 +33,9 @@ async def site(host, port=0, **pages):
         page = {"text": "<title>Otters</title><p>Otter eats Crab.", "content_type": "text/html"}
         return web.Response(**pages.get(request.path[1:], page))
 
-    async with RawTestServer(handle, host=host, port=port) as server:
+    server = RawTestServer(handle, host=host, port=port)
+    await server.start_server(ssl=tls)
+    async with server:
         server.asked, server.address = [], f"http://{host}:{server.port}"
         yield server
 
@@ -94,6 +98,21 @@ async def test_a_name_that_resolves_differently_the_second_time_cannot_lead_insi
             with pytest.raises(Reject, match=f"leads to {INSIDE}"):
                 await fetch(parse_url(f"http://{name}/?to=/again"), ALLOWED)
     assert inside.asked == []
+
+
+async def test_https_is_verified_against_the_name_though_it_connects_by_address(monkeypatch):
+    async def resolve(host):
+        return [OUTSIDE]
+
+    authority, trusting, tls = trustme.CA(), ssl.create_default_context(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("site.test").configure_cert(tls)
+    authority.configure_trust(trusting)
+    monkeypatch.setattr("enrich_kg.http._trusted", lambda: trusting)
+    monkeypatch.setattr(fetching, "resolve", resolve)
+    async with site(OUTSIDE, tls=tls) as server:
+        assert (await fetch(parse_url(f"https://site.test:{server.port}/"), ALLOWED))[0] == "Otters"
+        with pytest.raises(EnrichError, match="CERTIFICATE_VERIFY_FAILED"):
+            await fetch(parse_url(f"https://other.test:{server.port}/"), ALLOWED)
 
 
 async def test_what_cannot_be_read_is_named_and_only_passing_faults_are_retried():

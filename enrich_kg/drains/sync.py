@@ -46,9 +46,13 @@ async def sync(store: GraphStore, source: str, mode: Mode = "delta") -> Synced:
         return _handle(source, mode, await start_drain(store, source))
 
     async with store.fleet.profile("sync"):
-        if source != "all":
-            return await _here_or_on_a_runner(store, sources[source], mode)
-        return _summary(store, mode, [await _here_or_on_a_runner(store, each, mode) for each in sources.values()])
+        chosen = sources.values() if source == "all" else [sources[source]]
+        results = [result for each in chosen if (result := await _here_or_on_a_runner(store, each, mode))]
+    if source == "all":
+        return _summary(store, mode, results)
+    if not results:
+        raise NotFound(f'Neither this process nor the runners have the settings or the drainer of source "{source}".')
+    return results[0]
 
 
 async def scheduled_sync(store: GraphStore, job: Job) -> Synced:
@@ -57,12 +61,8 @@ async def scheduled_sync(store: GraphStore, job: Job) -> Synced:
     mode: Mode = "full" if asked.get("mode") == "full" else "delta"
     feeds = job.task == "feed_sweep"
     names = [asked["source"]] if "source" in asked else [name for name, d in drainers.items() if d.feed == feeds]
-    if unknown := set(names) - set(drainers):
-        raise EnrichError(
-            f'This runner has no source "{unknown.pop()}". Give the runners its settings, or its drainer.'
-        )
     deadline = time.monotonic() + _JOB_BUDGET_S
-    sources = [source for source in (await list_sources(store)).sources if source.name in names]
+    sources = [source for source in (await list_sources(store)).sources if source.name in drainers.keys() & names]
     failures: list[Exception] = []
     summary = _summary(store, mode, [await _inline(store, source, mode, deadline, failures) for source in sources])
     if failures and "source" not in asked:  # only now, so that one source that is down does not hold up the others
@@ -70,14 +70,15 @@ async def scheduled_sync(store: GraphStore, job: Job) -> Synced:
     return summary
 
 
-async def _here_or_on_a_runner(store: GraphStore, source: Source, mode: Mode) -> Synced:
+async def _here_or_on_a_runner(store: GraphStore, source: Source, mode: Mode) -> Synced | None:
+    """None for a source that was set up once and is no longer."""
     if source.name in drainers:
         return await _inline(store, source, mode, math.inf, [])
     try:
         ran = await store.fleet.run("connector_sync", {"source": source.name, "mode": mode}, timeout_s=180)
     except EnrichError as error:
         return Synced(source=source.name, mode=mode, status="failed", error=str(error), page_size=store.page_size)
-    return Synced.model_validate(ran).results[0]
+    return next(iter(Synced.model_validate(ran).results), None)
 
 
 async def _inline(store: GraphStore, source: Source, mode: Mode, deadline: float, failures: list[Exception]) -> Synced:

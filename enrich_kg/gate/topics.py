@@ -13,9 +13,10 @@ _LINE = re.compile(r"(?P<spellings>.+?)\s*[:=\t]\s*(?P<weight>[-+]?\d+(?:\.\d+)?
 # Thai, Chinese and Japanese put no spaces between words, so their letters are no obstacle to a match.
 _LETTER = r"[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]"
 
+_ONLY_ASCII_WORDS = bytes(byte if bytes([byte]).isalnum() else 32 for byte in range(256))
+
 
 class _Spelling(NamedTuple):
-    text: str
     pattern: re.Pattern[str]
     topic: int
 
@@ -23,14 +24,18 @@ class _Spelling(NamedTuple):
 class Topics:
     def __init__(self, weights: dict[tuple[str, ...], float]) -> None:
         self._weights = list(weights.values())
-        self._spellings = [
-            _Spelling(text, _whole_word(text), topic) for topic, texts in enumerate(weights) for text in texts
-        ]
+        # Under its longest ASCII word, so that an article is searched only for the few spellings that it may hold.
+        self._spellings: dict[bytes, list[_Spelling]] = {}
+        for topic, texts in enumerate(weights):
+            for text in texts:
+                clue = max(_ascii_words(text), key=len, default=b"")
+                self._spellings.setdefault(clue, []).append(_Spelling(_whole_word(text), topic))
 
     def score(self, text: str) -> float:
         """Each topic counts once, so a long article does not win by repeating itself."""
         words = _words(text)
-        matched = {s.topic for s in self._spellings if s.text in words and s.pattern.search(words)}
+        clues = self._spellings.keys() & [b"", *_ascii_words(words)]
+        matched = {s.topic for clue in clues for s in self._spellings[clue] if s.pattern.search(words)}
         return round(sum(self._weights[topic] for topic in matched), 6)
 
 
@@ -54,6 +59,10 @@ def load_topics(path: Path | None) -> Topics:
 
 def _words(text: str) -> str:
     return fold(text.replace("-", " ").replace("\u2010", " ").replace("\u2011", " ").replace("’", "'"))
+
+
+def _ascii_words(text: str) -> list[bytes]:
+    return text.encode(errors="replace").translate(_ONLY_ASCII_WORDS).split()
 
 
 def _whole_word(text: str) -> re.Pattern[str]:

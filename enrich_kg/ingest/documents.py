@@ -23,6 +23,7 @@ class Document:
     title: str
     text: str
     properties: dict[str, Any] = field(default_factory=dict)
+    """Stored with it. Only a change of title or text counts as a change."""
 
 
 async def add_documents(
@@ -34,10 +35,11 @@ async def add_documents(
         known = await store.has_batch(graph, (document.id for document in documents))
         for d in {document.id: document for document in documents}.values():
             content, found = digest(d.title, d.text), known.get(d.id)
-            if not (found and found.hash == content) or (requeue and found.pending):
+            is_changed = not found or found.hash != content
+            if is_changed or (requeue and found and found.pending):
                 node = Node(d.id, "document", d.title, d.text, d.properties, content, pending="document", embed=False)
                 batches[store.route(graph, d.id, found)].nodes.append(node)
-                counts.ingested += 1
+                counts.ingested += is_changed
         (await store.multi_graph_batch_update(batches)).raise_failure()
     counts.skipped_unchanged = counts.items - counts.ingested
     return counts

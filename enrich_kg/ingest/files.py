@@ -16,11 +16,12 @@ DOCUMENT_BYTES = 10_000_000
 HTML = (".html", ".htm", ".xhtml")
 SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *HTML)
 _NOT_CONTENT = ("node_modules", "__pycache__", "__MACOSX", "site-packages")
-_RESAVE = "save it as UTF-8"
+# Space at a line's end, and the colour codes in a saved terminal session.
+_INVISIBLE = re.compile(r"(?<![ \t])[ \t]++$|\x1b\[[0-9;]*m", re.MULTILINE)
 
 
 def is_document(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in SUFFIXES or path.is_dir()
 
 
 def walk(
@@ -28,7 +29,8 @@ def walk(
 ) -> Iterator[Path]:
     """Files in a fixed order, from just past `after`. With `ignored=()` it obeys .gitignore files.
 
-    Hidden files are left out, and so are links, which could lead out of the folder.
+    Hidden files are left out, and so are links, which could lead out of the folder. A subfolder that cannot be
+    entered is given like a file, so that reading it reports why.
     """
     if ignored is not None and (rules := folder / ".gitignore").is_file():
         ignored = (*ignored, (folder, GitIgnoreSpec.from_lines(rules.read_text("utf-8-sig", "replace").splitlines())))
@@ -40,7 +42,7 @@ def walk(
             continue
         if is_folder and os.access(path, os.R_OK | os.X_OK):
             yield from walk(path, after[1:] if after[:1] == (entry.name,) else (), ignored)
-        elif entry.is_file(follow_symlinks=False) and after != (entry.name,):
+        elif (is_folder or entry.is_file(follow_symlinks=False)) and after != (entry.name,):
             yield path
 
 
@@ -68,7 +70,7 @@ def decode(data: bytes, charset: str | None = None) -> str:
     try:
         text = data.decode(charset or json.detect_encoding(data))
     except (UnicodeError, LookupError):
-        raise ValueError(f"it is not {charset or 'UTF-8 or UTF-16'} text; {_RESAVE}") from None
+        raise ValueError(f"it is not {charset or 'UTF-8 or UTF-16'} text; save it as UTF-8") from None
     return tidy(text)
 
 
@@ -83,7 +85,7 @@ def read_content(data: bytes, is_html: bool, charset: str | None = None) -> tupl
     if data.startswith((b"%PDF-", b"{\\rtf", b"PK\x03\x04")):
         raise ValueError("it is a PDF, RTF or Office file; save it as text, Markdown or HTML")
     if not is_html:
-        text = re.sub(r"(?<![ \t])[ \t]+$", "", decode(data, charset), flags=re.MULTILINE).strip()
+        text = _INVISIBLE.sub("", decode(data, charset).replace("\xa0", " ")).strip()
         heading = re.match(r"(?:---\n.{0,2000}?\n---\s+)?# +([^\n]+)", text, re.DOTALL)
         return heading and heading[1], text
     # A page may declare an older encoding, which the parser then obeys.

@@ -8,10 +8,9 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from semantic_text_splitter import TextSplitter
-
 from enrich_fleet import EnrichError, Job, Skip, stage
 from enrich_kg.batch import Batch, Node
+from enrich_kg.ingest.chunks import split
 from enrich_kg.ingest.extraction import extract, normalise
 from enrich_kg.store import Found, GraphStore
 
@@ -27,10 +26,12 @@ async def ingest_document(store: GraphStore, job: Job) -> dict[str, int]:
         document = (await store.properties_batch(graph, [document_id])).get(document_id)
         if document is None or document.kind == "stub":
             raise Skip(_SUPERSEDED)
-        texts = await asyncio.to_thread(TextSplitter(store.settings.kg_chunk_chars).chunks, document.text)
+        texts = await asyncio.to_thread(split, document.text, store.settings.kg_chunk_chars)
+        if not texts and document.kind == "article" and document.title:  # a headline says something, a file name not
+            texts = [document.title]
         chunks = [
             Node(f"chunk:{n}:{document.id}", "chunk", document.title, text, owner=document.id)
-            for n, text in enumerate(texts or filter(None, [document.title]))
+            for n, text in enumerate(texts)
         ]
         stored = await store.has_batch(graph, (chunk.id for chunk in chunks))
     left = [chunk for chunk in chunks if chunk.id not in stored]

@@ -1,6 +1,6 @@
 -- name: search_text
 -- Nodes with all the words of $1, or with any of them if $5, in graph $2 and of kind $3 where those are given.
--- A chunk stands for its document, and the best chunk gives the excerpt.
+-- A title that is the very query comes first. A chunk stands for its document, and the best chunk gives the excerpt.
 WITH asked AS NOT MATERIALIZED (
     SELECT CASE WHEN $5 THEN replace(plainto_tsquery('english', enrich.kg_fold($1))::text, ' & ', ' | ')::tsquery
                 ELSE websearch_to_tsquery('english', enrich.kg_fold($1)) END AS query
@@ -8,7 +8,7 @@ WITH asked AS NOT MATERIALIZED (
     SELECT DISTINCT ON (split_part(graph, '#', 1), shown) shard, graph, id, shown,
            max(score) OVER (PARTITION BY graph, shown) AS score
     FROM (SELECT shard, graph, id, kind, CASE kind WHEN 'chunk' THEN owner ELSE id END AS shown,
-                 ts_rank(words, query, 1) AS score
+                 ts_rank(words, query, 1) + (lower(title) = lower($1))::integer AS score
           FROM enrich.kg_nodes, asked
           WHERE words @@ query AND ($2::text IS NULL OR split_part(graph, '#', 1) = $2)
             AND ($3::text IS NULL OR kind IN ($3, 'chunk'))) found

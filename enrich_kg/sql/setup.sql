@@ -8,7 +8,8 @@ SELECT coalesce(max(number), 0) FROM enrich.kg_migrations;
 INSERT INTO enrich.kg_migrations (number) VALUES ($1);
 
 -- name: count_shards
-SELECT count(*) FROM enrich.kg_shards;
+-- From the catalog, so that asking in a database without a graph is no error in its log.
+SELECT count(*) FROM pg_inherits WHERE inhparent = to_regclass('enrich.kg_nodes');
 
 -- name: has_data
 SELECT EXISTS (SELECT FROM enrich.kg_nodes) OR EXISTS (SELECT FROM enrich.kg_edges);
