@@ -1,5 +1,6 @@
 """Ingest and queries: documents, folders and repositories."""
 
+import asyncio
 import os
 import shutil
 import unicodedata
@@ -136,6 +137,25 @@ async def test_a_long_document_keeps_its_answers_through_faults_and_an_edit_wins
     assert await titles(rig, "concept") == sorted(["Book", "New", "Past", *(f"Part{n}" for n in range(14))])
     asked = [sum(f"Part{n} " in prompt for prompt in rig.prompts()) for n in range(8) if n != 2]
     assert (asked, await rig.value("SELECT count(pending) FROM enrich.kg_nodes")) == ([1] * 7, 0)
+
+
+async def test_text_can_be_searched_while_the_model_is_down_and_vectors_follow(rig, monkeypatch):
+    async def embeddings_are_down(call):
+        return failure(503) if "input" in call.body else await attentive(call)
+
+    rig.model.script = embeddings_are_down
+    async with open_graph(rig, monkeypatch, EMBED_MODEL="embed") as store:
+        await ingest_text(store, "note", "Otter eats Crab.")
+        rig.fleet()
+        await until(lambda: rig.value("SELECT count(*) FROM enrich.holds WHERE kind = 'outage'"))
+        by_meaning = asyncio.create_task(ask(store, "otter", "meaning"))
+        await until(lambda: rig.ledger("1", "task = 'kg_query' AND started_at IS NOT NULL"))
+        assert [hit.title for hit in await ask(store, "crab", kind="document")] == ["note"]
+        rig.model.script = attentive
+        await by_meaning
+        await settled(rig)
+    assert await rig.rows("SELECT count(embedding), count(pending) FROM enrich.kg_nodes") == [(3, 0)]
+    assert (sum("messages" in call.body for call in rig.model.calls), await rig.charged()) == (1, 0)
 
 
 async def test_a_document_past_the_time_budget_goes_on_in_new_jobs(rig, monkeypatch):

@@ -76,7 +76,8 @@ async def _ingest_chunks(
                 node.embedding = vector
     except Exception:
         # The answers in hand are the costly part, and embed_backfill adds their vectors.
-        await store.batch_update(document.graph, batch)
+        if await store.batch_update(document.graph, batch) and store.settings.embed_model:
+            await store.fleet.enqueue("embed_backfill", "all", priority=3)
         raise
     batch.done = [document.id] if is_last and not failures else []
     with stage("write"):
