@@ -69,11 +69,21 @@ class Dispatcher:
             if closed != line.closed:
                 line.closed = closed
                 self._consumer.wake()
-        for execution in self.executions if self.paused else ():
-            if execution.claim.task.name in self.paused and execution.has_spent_nothing():
-                execution.interrupt()
+        if self.paused or self.workers.kept:
+            self._take_back_unspent()
         self.return_unwanted()
         self.dispatch()
+
+    def _take_back_unspent(self) -> None:
+        owed = self.workers.owed()
+        for execution in self.executions:
+            task = execution.claim.task
+            if execution.has_spent_nothing():
+                # It may be waiting for the very permit that is kept with its worker.
+                makes_room = owed > 0 and not (task.rules.borrows or task.rules.interactive)
+                owed -= makes_room
+                if makes_room or task.name in self.paused:
+                    execution.interrupt()
 
     def _why_closed(self, line: Line) -> str | None:
         if self.stopping:

@@ -48,6 +48,10 @@ class Workers:
     def _kept_from(self, line: Line) -> int:
         return 0 if line.task.rules.borrows else max(0, self.kept - self._by_lane[LOADTEST_LANE])
 
+    def owed(self) -> int:
+        """How many of the workers that are kept for the load test other jobs still hold."""
+        return max(0, self.kept - self._by_lane[LOADTEST_LANE] - (self.size - self.busy))
+
     def refusal(self, line: Line) -> str | None:
         spent = refusal(line.budgets, self.used, self.allowed)
         if self.kept and not (spent or line.task.rules.interactive or self.free_for(line)):
