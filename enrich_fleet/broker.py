@@ -21,6 +21,7 @@ from pamqp.header import ContentHeader
 from yarl import URL
 
 from enrich_fleet import topology
+from enrich_fleet.delivery_tap import DeliveryTap
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.loops import Background, running
 from enrich_fleet.settings import Settings
@@ -51,6 +52,7 @@ class Broker:
         self._nodes = [URL(url).with_query(defaults | dict(URL(url).query)) for url in settings.brokers()]
         self._connection: AbstractConnection | None = None
         self._channel: AbstractChannel | None = None
+        self.tap = DeliveryTap()
         self._transactional = False
         self._declared: set[str] = set()
         self._turn = asyncio.Lock()
@@ -111,7 +113,10 @@ class Broker:
         for untried in reversed(range(len(self._nodes))):
             node = self._nodes[0]
             try:
-                return await aio_pika.connect(node, timeout=_CONNECT_TIMEOUT_S)
+                connection = aio_pika.Connection(node)
+                self.tap = connection.kwargs["transport_factory"] = DeliveryTap()
+                await connection.connect(timeout=_CONNECT_TIMEOUT_S)
+                return connection
             except _TROUBLE as error:
                 if "ACCESS_REFUSED" in str(error) or "NOT_ALLOWED" in str(error):
                     reason = one_line(error)

@@ -25,12 +25,18 @@ _CONNECT_TIMEOUT_S = 10
 _SESSION = {"application_name": "enrich-fleet", "TimeZone": "UTC", "DateStyle": "ISO, MDY"}
 # A plan cached while the ledger was empty would scan all of it after a large enqueue.
 _DIRECT_SESSION = _SESSION | {"plan_cache_mode": "force_custom_plan", "jit": "off"}
+# For statements that only look rows up by their keys: with no other plan on offer, the first one can be kept.
+_BY_KEY_SESSION = _DIRECT_SESSION | {
+    "plan_cache_mode": "force_generic_plan",
+    **dict.fromkeys(("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable_bitmapscan"), "off"),
+}
 
 
 class Database:
     """A pool that connects on first use. Every way of not reaching the server is raised as Unreachable."""
 
-    def __init__(self, settings: Settings, size: int = 4, timeout_s: float | None = None) -> None:
+    def __init__(self, settings: Settings, size: int = 4, timeout_s: float | None = None, by_key: bool = False) -> None:
+        self._session = _BY_KEY_SESSION if by_key else _DIRECT_SESSION
         self.settings, self._url, self._size = settings, settings.database(), size
         self._timeout_s = timeout_s or max(settings.lease_s, 30)
         self._pool: asyncpg.Pool[asyncpg.Record] | None = None
@@ -69,7 +75,7 @@ class Database:
                     timeout=_CONNECT_TIMEOUT_S,
                     command_timeout=self._timeout_s,
                     statement_cache_size=0 if self.behind_pooler else 300,
-                    server_settings=_SESSION if self.behind_pooler else _DIRECT_SESSION,
+                    server_settings=_SESSION if self.behind_pooler else self._session,
                     reset=_keep_session,
                 )
             return self._pool

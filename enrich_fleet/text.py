@@ -11,6 +11,8 @@ _secrets: set[str] = set()
 
 def storable(text: str) -> str:
     """Replace what Postgres refuses in text and jsonb: NUL and lone surrogates."""
+    if text.isascii() and "\0" not in text:
+        return text
     return _UNSTORABLE.sub("\ufffd", text)
 
 

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import pamqp.frame
-from aiormq.abc import DeliveredMessage
 from pamqp.commands import Basic
 
 from enrich_fleet import topology
@@ -44,7 +44,9 @@ class Consumer(Loop):
         self._declarer = Broker(settings, "topology")
         self._channel: Any = None
         self._consuming: dict[Subscription, tuple[str, int]] = {}
-        self._unsent: list[bytes] = []
+        self._acks: list[int] = []
+        self._refusals: list[Basic.Nack | Basic.Reject] = []
+        self._tags = itertools.count()
         self._sending = False
         # In order of arrival.
         self.unsettled: dict[Delivery, None] = {}
@@ -73,37 +75,43 @@ class Consumer(Loop):
         return not delivery.settled and not delivery.channel.is_closed
 
     def ack(self, delivery: Delivery) -> None:
-        self._settle(delivery, Basic.Ack(delivery.tag))
+        if self._settles(delivery):
+            self._acks.append(delivery.tag)
 
     def requeue(self, delivery: Delivery) -> None:
-        self._settle(delivery, Basic.Nack(delivery.tag, requeue=True))
+        if self._settles(delivery):
+            self._refusals.append(Basic.Nack(delivery.tag, requeue=True))
 
     def dead_letter(self, delivery: Delivery) -> None:
-        self._settle(delivery, Basic.Reject(delivery.tag, requeue=False))
+        if self._settles(delivery):
+            self._refusals.append(Basic.Reject(delivery.tag, requeue=False))
 
-    def _settle(self, delivery: Delivery, frame: Any) -> None:
+    def _settles(self, delivery: Delivery) -> bool:
+        """Whether the broker has to be told."""
         # A tag means nothing on a later channel, and the broker has already requeued what the old one held.
-        if not delivery.settled and delivery.channel is self._channel:
-            self._unsent.append(pamqp.frame.marshal(frame, self._channel.number))
-            if not self._sending:
-                self._sending = True
-                self._background.start(self._send())
+        open_ = not delivery.settled and delivery.channel is self._channel
         delivery.settled = True
         self.unsettled.pop(delivery, None)
+        if open_ and not self._sending:
+            self._sending = True
+            self._background.start(self._send())
+        return open_
 
     async def _send(self) -> None:
-        while self._unsent:
-            frames, self._unsent = self._unsent, []
+        while self._acks or self._refusals:
+            oldest_open = next((delivery.tag for delivery in self.unsettled if delivery.channel is self._channel), None)
+            frames = [*self._refusals, *ack_frames(self._acks, oldest_open)]
+            self._acks, self._refusals = [], []
             with contextlib.suppress(TimeoutError):  # the connection has died, and nothing empties its queue
                 async with asyncio.timeout(5):
                     if not self._channel.is_closed:
-                        await send_frames(self._channel, frames)
+                        await send_frames(self._channel, [pamqp.frame.marshal(f, self._channel.number) for f in frames])
         self._sending = False
 
     async def _reconcile(self) -> None:
         async with self._broker.channel() as channel:
             if channel is not self._channel:
-                self._channel, self._consuming, self._unsent = channel, {}, []
+                self._channel, self._consuming, self._acks, self._refusals = channel, {}, [], []
                 channel.closing.add_done_callback(self._closed)
         refused = None
         for subscription, line in list(self._lines.items()):
@@ -139,19 +147,32 @@ class Consumer(Loop):
             if tag and not cancelled:
                 await channel.basic_cancel(tag)
             self._consuming.pop(subscription, None)
+            self._broker.tap.receivers.pop(tag.encode(), None)
             if wanted:
                 await channel.basic_qos(prefetch_count=wanted)
-                deliver = functools.partial(self._deliver, line, queue == topology.urgent_queue(line.task.name))
-                consuming = await channel.basic_consume(queue, deliver, arguments={"x-priority": int(preferred)})
-                self._consuming[subscription] = consuming.consumer_tag, wanted
+                tag, urgent = f"enrich-{next(self._tags)}", queue == topology.urgent_queue(line.task.name)
+                self._broker.tap.receivers[tag.encode()] = functools.partial(self._deliver, channel, line, urgent)
+                priority = {"x-priority": int(preferred)}
+                await channel.basic_consume(queue, _never_called, consumer_tag=tag, arguments=priority)
+                self._consuming[subscription] = tag, wanted
         if not wanted:
             self._stopped()
 
-    async def _deliver(self, line: Line, urgent: bool, message: DeliveredMessage) -> None:
-        assert message.delivery_tag is not None
-        delivery = Delivery(message.channel, message.delivery_tag, urgent)
+    def _deliver(self, channel: Any, line: Line, urgent: bool, tag: int, body: bytes, content_type: str | None) -> None:
+        delivery = Delivery(channel, tag, urgent)
         self.unsettled[delivery] = None
-        self._receive(line, delivery, message.body, message.header.properties.content_type)
+        self._receive(line, delivery, body, content_type)
+
+
+def ack_frames(tags: list[int], oldest_open: int | None) -> list[Basic.Ack]:
+    """One frame covers all the tags before the oldest delivery that is still open, and so never covers that."""
+    before = [tag for tag in tags if oldest_open is None or tag < oldest_open]
+    singly = [Basic.Ack(tag) for tag in tags if oldest_open is not None and tag > oldest_open]
+    return [Basic.Ack(max(before), multiple=True), *singly] if before else singly
+
+
+async def _never_called(_: object) -> None:
+    """The tap takes every delivery before the client sees it."""
 
 
 def _subscriptions(line: Line) -> list[Subscription]:

@@ -24,6 +24,8 @@ from enrich_runner.routes import Route
 from enrich_runner.throttle import Throttle
 
 _LOOK_AGAIN_S = 0.02
+# The socket of a call that was cut off closes a moment later, and until then the server counts it.
+_CLOSING_S = 0.02
 
 
 class Held(EnrichError):
@@ -89,11 +91,14 @@ class Pool:
     async def send(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
         task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
         route.open += 1
-        keep_permit_s = 0.0
+        keep_permit_s = _CLOSING_S
         try:
             reply = await self._gateway.send(task.name, task.lane, shape, content, within_s)
+            keep_permit_s = 0
         except CallFailed as fault:
             metrics.called(task, fault.sign.value, time.monotonic() - started_at, None)
+            if fault.raw_reply is not None:
+                keep_permit_s = 0
             if fault.sign is Sign.OVERLOADED:
                 # A refusal is instant, so the slot would draw dozens more before the fleet has shrunk.
                 keep_permit_s = self._settings.probe_s / 10

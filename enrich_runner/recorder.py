@@ -24,8 +24,8 @@ class _Fenced(Exception):
 
 
 class Recorder:
-    def __init__(self, settings: Settings, database: Database, background: Background) -> None:
-        self._settings, self._database = settings, database
+    def __init__(self, settings: Settings, database: Database, ledger: Database, background: Background) -> None:
+        self._settings, self._database, self._ledger = settings, database, ledger
         self._done = Batcher[Outcome, bool](lambda batch: isolating(batch, self._write_done), background)
         self._others = Batcher[Outcome, bool](lambda batch: isolating(batch, self._write_others), background)
         self._hook_turns = asyncio.Semaphore(HOOK_CONNECTIONS)
@@ -45,11 +45,11 @@ class Recorder:
         return outcome if await self._others.submit(outcome) else None
 
     async def _write_done(self, outcomes: Sequence[Outcome]) -> list[bool]:
-        return _accepted(outcomes, await self._database.write(SQL["finish_done"], *_columns(outcomes)))
+        return _accepted(outcomes, await self._ledger.write(SQL["finish_done"], *_columns(outcomes)))
 
     async def _write_others(self, outcomes: Sequence[Outcome]) -> list[bool]:
         records = orjson.dumps([_record(outcome) for outcome in outcomes]).decode()
-        return _accepted(outcomes, await self._database.write(SQL["finish_otherwise"], records))
+        return _accepted(outcomes, await self._ledger.write(SQL["finish_otherwise"], records))
 
     async def _with_hooks(self, outcome: Outcome) -> bool:
         """In a transaction of its own, so that a failing hook takes only its own job with it."""

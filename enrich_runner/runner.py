@@ -56,18 +56,28 @@ async def run_runner(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> N
     check_settings(settings, fleet)
     runner: Runner | None = None
     with serving(settings.metrics_port, lambda: runner.problem() if runner else "starting"):
-        async with Database(settings, size=HOOK_CONNECTIONS + 2) as database, Gateway(settings) as gateway:
+        async with (
+            Database(settings, size=HOOK_CONNECTIONS + 1) as database,
+            Database(settings, size=2, by_key=True) as ledger,
+            Gateway(settings) as gateway,
+        ):
             async with Broker(settings, "start-up") as broker:
                 sources = await prepare(database, broker, fleet, stop, as_runner=True)
             if sources is not None:
-                runner = Runner(settings, fleet, database, gateway, sources)
+                runner = Runner(settings, fleet, database, ledger, gateway, sources)
                 async with fleet.connections.pooled(settings):
                     await runner.run(stop)
 
 
 class Runner:
     def __init__(
-        self, settings: Settings, fleet: Fleet, database: Database, gateway: Gateway, sources: dict[str, Source]
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        database: Database,
+        ledger: Database,
+        gateway: Gateway,
+        sources: dict[str, Source],
     ) -> None:
         self._settings, self._database = settings, database
         background = self._background = Background()
@@ -83,7 +93,7 @@ class Runner:
         policy = Policy.of(tasks, fleet.shard_writers, settings)
         lines = []
         for task, budgets in zip(tasks, policy.budgets().values(), strict=True):
-            claimer = Claimer(database, member.id, task, sources, self._fences, background)
+            claimer = Claimer(ledger, member.id, task, sources, self._fences, background)
             lines.append(line := Line(task, claimer, settings.prefetch, budgets))
             line.closed = "starting"
             if task.shape:
@@ -97,7 +107,7 @@ class Runner:
         consumer = self._consumer = Consumer(
             settings, lines, lambda *message: intake.receive(*message), lambda: dispatcher.return_unwanted(), background
         )
-        recorder, suspects = Recorder(settings, database, background), Suspects(settings, database, lease)
+        recorder, suspects = Recorder(settings, database, ledger, background), Suspects(settings, database, lease)
         dispatcher = self._dispatcher = Dispatcher(
             settings,
             workers,

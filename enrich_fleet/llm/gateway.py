@@ -1,16 +1,20 @@
-"""One HTTP call to the proxy, with a deadline over all of it. No retries, and no permit: callers bring their own."""
+"""One HTTP call to the proxy, with a deadline over all of it. No retries, and no permit: callers bring their own.
 
-import asyncio
+This is the one request that does not go through httpx: on its fastest transport, its layers took a fifth of a runner.
+"""
+
 import base64
 import functools
 import math
 import time
+from datetime import timedelta
 from typing import Any, Self
 
-import aiohttp
-import httpx
 import orjson
-from httpx_aiohttp import AiohttpTransport
+from pyreqwest import exceptions
+from pyreqwest.client import ClientBuilder
+from pyreqwest.http import HeaderMap, Url
+from yarl import URL
 
 from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError, RowError
@@ -19,7 +23,7 @@ from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
 from enrich_fleet.llm.usage import reported_cost
 from enrich_fleet.settings import Settings
-from enrich_fleet.text import one_line
+from enrich_fleet.text import redact
 
 # Below the 5 s after which uvicorn, and so LiteLLM, closes an idle connection under a request that is being sent.
 _KEEPALIVE_S = 4
@@ -28,23 +32,29 @@ _KEEPALIVE_S = 4
 class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._base = httpx.URL(settings.llm_url.get_secret_value()) if settings.llm_url else None
-        # httpx's own pool slows sixfold at 128 calls in flight, and its client layer halves what is left.
-        self._transport = AiohttpTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEPALIVE_S))
-        self._extensions = {"timeout": {"connect": min(5, settings.llm_timeout_s / 2)}}
+        self._base = URL(settings.llm_url.get_secret_value()) if settings.llm_url else None
+        self._client = (
+            ClientBuilder()
+            .no_proxy()
+            .follow_redirects(False)
+            .error_for_status(False)
+            .connect_timeout(timedelta(seconds=min(5, settings.llm_timeout_s / 2)))
+            .pool_idle_timeout(timedelta(seconds=_KEEPALIVE_S))
+            .build()
+        )
         self._target = functools.cache(self._build_target)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._transport.aclose()
+        await self._client.close()
 
-    def _build_target(self, task: str, lane: str, embedding: bool) -> tuple[httpx.URL, httpx.Headers]:
+    def _build_target(self, task: str, lane: str, embedding: bool) -> tuple[Url, HeaderMap]:
         if self._base is None:
             raise CallFailed(Sign.CONFIGURATION, "LLM_URL is not set")
         settings, base = self._settings, self._base
-        headers = httpx.Headers(
+        headers = HeaderMap(
             {
                 "content-type": "application/json",
                 "user-agent": "enrich-fleet",
@@ -55,37 +65,39 @@ class Gateway:
         )
         if settings.llm_api_key:
             headers["authorization"] = f"Bearer {settings.llm_api_key.get_secret_value()}"
-        elif base.userinfo:
-            headers["authorization"] = "Basic " + base64.b64encode(f"{base.username}:{base.password}".encode()).decode()
+        elif base.user:
+            login = f"{base.user}:{base.password or ''}"
+            headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
         for name, value in settings.llm_headers.items():
             headers[name] = value.replace("{task}", task).replace("{lane}", lane)
         path = base.path.rstrip("/") + ("/embeddings" if embedding else "/chat/completions")
-        return base.copy_with(path=path, userinfo=b""), headers
+        return Url(str(base.with_user(None).with_path(path, keep_query=True))), headers
 
     async def send(self, task: str, lane: str, shape: Shape, content: list[Any], within_s: float = math.inf) -> Reply:
-        """Raises CallFailed. The socket is closed by the time a timeout or a cancellation comes out."""
+        """Raises CallFailed. After a timeout or a cancellation, another thread closes the socket in a moment."""
         if not shape.model:
             raise CallFailed(Sign.CONFIGURATION, f"{'EMBED_MODEL' if shape.embedding else 'LLM_MODEL'} is not set")
         url, headers = self._target(task, lane, shape.embedding)
         body = orjson.dumps(shape.body(content))
-        request = httpx.Request("POST", url, headers=headers, content=body, extensions=self._extensions)
-        began = time.monotonic()
-        timeout_s = min(within_s, self._settings.llm_timeout_s)
+        began, timeout_s = time.monotonic(), min(within_s, self._settings.llm_timeout_s)
         if timeout_s == within_s:
-            request.headers["x-litellm-timeout"] = _proxy_timeout(timeout_s)
+            (headers := headers.copy())["x-litellm-timeout"] = _proxy_timeout(timeout_s)
+        request = self._client.post(url).headers(headers).body_bytes(body).timeout(timedelta(seconds=timeout_s))
         try:
-            async with asyncio.timeout(timeout_s):
-                response = await self._transport.handle_async_request(request)
-                raw = await _read(response)
-        except TimeoutError:
+            async with request.build_streamed() as response:
+                raw = bytes(await response.body_reader.read(limits.REPLY_BYTES + 1) or b"")
+        except (exceptions.ConnectError, exceptions.ConnectTimeoutError) as error:
+            raise CallFailed(Sign.REFUSED, f"cannot connect to {url.host_str}: {_cause(error)}") from error
+        except exceptions.RequestTimeoutError:
             raise CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s") from None
-        except (httpx.HTTPError, aiohttp.ClientError) as error:
-            refused = isinstance(error.__cause__, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
-            raise CallFailed(Sign.REFUSED if refused else Sign.DROPPED, one_line(error)) from error
-        cost = reported_cost(response.headers)
-        if response.status_code == 200 and (data := _parse(raw, "data" if shape.embedding else "choices")):
+        except exceptions.RequestError as error:
+            raise CallFailed(Sign.DROPPED, _cause(error)) from error
+        if len(raw) > limits.REPLY_BYTES:
+            raise RowError("reply_too_large", f"the reply is over the limit of {limits.REPLY_BYTES:,} bytes")
+        cost = reported_cost(response.get_header("x-litellm-response-cost"))
+        if response.status == 200 and (data := _parse(raw, "data" if shape.embedding else "choices")):
             return Reply(data, raw, cost, time.monotonic() - began, len(body))
-        fault = classify(response.status_code, response.headers, raw.decode(errors="replace"))
+        fault = classify(response.status, response.headers, raw.decode(errors="replace"))
         fault.cost = cost
         raise fault
 
@@ -102,18 +114,10 @@ def require_llm(settings: Settings, task: str, shape: Shape) -> None:
         raise EnrichError(f'Task "{task}" names no model, and LLM_MODEL is not set.')
 
 
-async def _read(response: httpx.Response) -> bytes:
-    chunks, size = [], 0
-    stream = response.stream
-    assert isinstance(stream, httpx.AsyncByteStream)
-    try:
-        async for chunk in stream:
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limits.REPLY_BYTES:
-                raise RowError("reply_too_large", f"the reply is over the limit of {limits.REPLY_BYTES:,} bytes")
-    finally:
-        await stream.aclose()
-    return b"".join(chunks)
+def _cause(error: exceptions.RequestError) -> str:
+    """The innermost, which is the most telling and does not quote the URL."""
+    causes = error.details["causes"]
+    return redact(causes[-1]["message"] if causes else error.message)
 
 
 def _parse(raw: bytes, field: str) -> dict[str, Any] | None:

@@ -81,10 +81,12 @@ class Usage:
                 sums[name] += getattr(self, name)
 
 
-def reported_cost(headers: Mapping[str, str]) -> float | None:
+def reported_cost(header: str | None) -> float | None:
+    if header is None:
+        return None
     try:
-        cost = float(headers["x-litellm-response-cost"])
-    except (KeyError, ValueError):
+        cost = float(header)
+    except ValueError:
         return None
     return cost if math.isfinite(cost) and cost >= 0 else None
 
