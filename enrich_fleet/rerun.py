@@ -18,6 +18,7 @@ from enrich_fleet.queries import SQL
 from enrich_fleet.registry import registered, source_from
 from enrich_fleet.schema import migrate
 from enrich_fleet.task import view_name
+from enrich_fleet.text import storable
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ async def rerun(
         raise EnrichError(f"--limit must be 1 or more, not {choice.limit}.")
     declared = await registered(database, task)
     source = source_from(database, declared)
-    if choice.where is not None and not (source and choice.where.strip()):
+    if choice.where is not None and not (source and choice.where.strip() and storable(choice.where) == choice.where):
         raise EnrichError("--where needs a SQL condition, and a task with a source table.")
     version = await _current_version(database, declared, app, dry_run) if choice.stale else None
     keys = [found.target_key for found in await source.look_up_typed(choice.keys)] if source else list(choice.keys)

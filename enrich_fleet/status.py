@@ -158,7 +158,7 @@ async def status(settings: Settings, database: Database, broker: "Broker | None"
         cap=cap,
         allowed=allowed,
         limited_by=_limit(usable, cap, allowed, pool["ramping"]),
-        in_flight=sum(runner.in_flight for runner in runners),
+        in_flight=sum(replica.in_flight for replica in replicas if replica.live),
         broker=await _read_broker(settings, broker, tasks, replicas) if broker else BrokerStatus(),
         holds=[HoldStatus(**row) for row in await database.fetch(SQL["list_holds"])],
         lanes=lanes,

@@ -49,7 +49,10 @@ class Recorder:
 
     async def _write_others(self, outcomes: Sequence[Outcome]) -> list[bool]:
         records = orjson.dumps([_record(outcome) for outcome in outcomes]).decode()
-        return _accepted(outcomes, await self._ledger.write(SQL["finish_otherwise"], records))
+        return _accepted(
+            outcomes,
+            await self._ledger.write(SQL["finish_otherwise"], records, [outcome.claim.id for outcome in outcomes]),
+        )
 
     async def _with_hooks(self, outcome: Outcome) -> bool:
         """In a transaction of its own, so that a failing hook takes only its own job with it."""

@@ -21,12 +21,10 @@ APP = """
 import signal, subprocess
 @fleet.task("echo")
 async def echo(job):
-    print("noise " * 50_000)
+    print("noise " * 50_000), os.write(1, b"noise")
     return [job.key, job.payload, os.environ.get("CONSOLE_TOKEN")]
 @fleet.task("crash")
 async def crash(job): os.kill(os.getpid(), signal.SIGKILL)
-@fleet.task("raw")
-async def raw(job): os.write(1, b"noise")
 @fleet.task("hang")
 async def hang(job):
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -86,7 +84,6 @@ async def test_try_runs_the_file_as_it_is_now_and_reports_also_when_rows_fail(ri
 
         for task, body, status, message in [
             ("crash", {"keys": [1]}, 502, "exit code 137"),
-            ("raw", {"keys": [1]}, 502, "stdout"),
             ("--help", {}, 404, 'No task "--help"'),
             ("facts", {"keys": [99]}, 400, "No eligible row"),
             ("a%00b", {}, 422, "NUL"),

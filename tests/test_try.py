@@ -47,7 +47,7 @@ async def test_it_shows_the_difference_waits_for_a_permit_and_changes_nothing(ri
         """
         @fleet.task("facts", source=docs)
         async def facts(job) -> Facts:
-            print("chatter")
+            print("chatter"), os.system("echo more")
             async with fleet.connection() as connection:
                 await connection.execute("UPDATE docs SET views = 9 WHERE id = $1", job.row["id"])
             await fleet.enqueue("facts", 1)

@@ -28,7 +28,10 @@ def test_the_tap_takes_whole_deliveries_however_the_stream_is_cut(messages, body
     tap, taken, stream, left = DeliveryTap(), [], b"", b""
     tap.receivers[b"ours"] = lambda *delivery: taken.append(delivery)
     for tag, (consumer, body, content_type) in enumerate(messages, 2**40):
-        frames = [Basic.Deliver(consumer, tag, False, "", "q"), ContentHeader(0, len(body), Basic.Properties(content_type))]
+        frames = [
+            Basic.Deliver(consumer, tag, False, "", "q"),
+            ContentHeader(0, len(body), Basic.Properties(content_type)),
+        ]
         frames += [ContentBody(body[at : at + body_size]) for at in range(0, len(body), body_size)]
         wire, reply = b"".join(pamqp.frame.marshal(f, 1) for f in frames), pamqp.frame.marshal(Basic.QosOk(), 1)
         stream, left = stream + wire + reply, left + wire * (consumer == "other") + reply
@@ -56,7 +59,10 @@ async def test_plans_made_for_an_empty_ledger_still_look_rows_up_by_key(rig):
         for child in node.get("Plans", ()):
             yield from scans(child)
 
-    async with Database(Settings(database_url=rig.database_url), by_key=True) as ledger, ledger.connection() as connection:
+    async with (
+        Database(Settings(database_url=rig.database_url), by_key=True) as ledger,
+        ledger.connection() as connection,
+    ):
         for statistics in ("SELECT", "VACUUM ANALYZE"):
             await rig.sql(statistics)
             for name in ("claim_jobs", "finish_done", "finish_otherwise", "start_afresh", "read_upstream"):

@@ -1,7 +1,9 @@
 """Commands that explain: `try`, `why` and `doctor`."""
 
 import contextlib
+import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -60,9 +62,17 @@ def try_(
         raise EnrichError(f"{len(failed)} of {len(trial.rows)} rows failed. Row {first.key}: {first.error}{hint}")
 
 
-def _prints_on_stderr() -> contextlib.AbstractContextManager[object]:
-    """A print in the user's code must not spoil the JSON."""
-    return contextlib.redirect_stdout(sys.stderr)
+@contextlib.contextmanager
+def _prints_on_stderr() -> Iterator[None]:
+    """What the user's code prints, or a program that it starts, must not spoil the report."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 @commands.command()

@@ -10,6 +10,7 @@ import time
 from datetime import timedelta
 from typing import Any, Self
 
+import certifi
 import orjson
 from pyreqwest import exceptions
 from pyreqwest.client import ClientBuilder
@@ -35,6 +36,7 @@ class Gateway:
         self._base = URL(settings.llm_url.get_secret_value()) if settings.llm_url else None
         self._client = (
             ClientBuilder()
+            .add_root_certificate_pem(certifi.contents().encode())  # it will not start on a system that has none
             .no_proxy()
             .follow_redirects(False)
             .error_for_status(False)
@@ -86,11 +88,12 @@ class Gateway:
         try:
             async with request.build_streamed() as response:
                 raw = bytes(await response.body_reader.read(limits.REPLY_BYTES + 1) or b"")
-        except (exceptions.ConnectError, exceptions.ConnectTimeoutError) as error:
-            raise CallFailed(Sign.REFUSED, f"cannot connect to {url.host_str}: {_cause(error)}") from error
-        except exceptions.RequestTimeoutError:
-            raise CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s") from None
         except exceptions.RequestError as error:
+            # By the clock, because the client calls any deadline that passes before the reply a connect timeout.
+            if isinstance(error, TimeoutError) and time.monotonic() - began > 0.95 * timeout_s:
+                raise CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s") from None
+            if isinstance(error, exceptions.ConnectError | exceptions.ConnectTimeoutError):
+                raise CallFailed(Sign.REFUSED, f"cannot connect to {url.host_str}: {_cause(error)}") from error
             raise CallFailed(Sign.DROPPED, _cause(error)) from error
         if len(raw) > limits.REPLY_BYTES:
             raise RowError("reply_too_large", f"the reply is over the limit of {limits.REPLY_BYTES:,} bytes")

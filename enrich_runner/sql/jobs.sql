@@ -1,7 +1,9 @@
+-- Plans of these statements are kept, also those made while the ledger was empty. Each LATERAL with a LIMIT, and each
+-- `id = ANY`, which only repeats a join's condition, leaves the planner no way but a look-up by key.
+
 -- name: claim_jobs
 -- Task $1's rows with keys $3 become replica $2's, each under its own fencing token from $4.
--- Repeating it after a lost reply returns the same rows. The LATERAL forces one index lookup per key, whatever the
--- statistics say about a task that was empty a moment ago.
+-- Repeating it after a lost reply returns the same rows.
 WITH wanted AS (
     SELECT found.id, asked.fence, extract(epoch FROM now() - found.since)::double precision AS waited_s
     FROM unnest($3::text[], $4::bigint[]) AS asked(key, fence), LATERAL (
@@ -13,7 +15,8 @@ UPDATE enrich.task_state s
 SET state = 'running', replica = $2, fence = wanted.fence, started_at = now(), due_at = NULL, again = false,
     cancelling = s.cancelling AND s.state = 'running'
 FROM wanted
-WHERE s.id = wanted.id AND (s.state IN ('pending', 'queued') OR s.fence = wanted.fence)
+WHERE s.id = wanted.id AND s.id = ANY (ARRAY(SELECT id FROM wanted))
+  AND (s.state IN ('pending', 'queued') OR s.fence = wanted.fence)
 RETURNING s.fence, s.id, s.attempts, s.priority, s.payload, s.input_hash, s.pool_errors, s.crashes, s.crashed_server,
           s.trigger, wanted.waited_s;
 
@@ -26,7 +29,7 @@ WITH finished AS (
     FROM unnest($1::bigint[], $2::bigint[], $3::bytea[], $4::integer[], $5::text[], $6::text[], $7::text[],
                 $8::bigint[], $9::bigint[])
         AS o(id, fence, input_hash, attempts, result, version, model, prompt_tokens, completion_tokens)
-    WHERE s.id = o.id AND s.fence = o.fence
+    WHERE s.id = o.id AND s.id = ANY ($1) AND s.fence = o.fence
     RETURNING s.task, s.target_key, s.again, s.priority, o.*
 ), saved AS (
     INSERT INTO enrich.results (task, target_key, result, input_hash, version, model, prompt_tokens, completion_tokens)
@@ -46,7 +49,7 @@ WITH finished AS (
 SELECT fence FROM finished;
 
 -- name: finish_otherwise
--- Every ending but done: skipped, failed, dead, or handed back as pending or queued. $1 is a JSON array.
+-- Every ending but done: skipped, failed, dead, or handed back as pending or queued. $1 is a JSON array, $2 its ids.
 -- With no wait_s, the row waits for an earlier task, unless that finished meanwhile and so set `again`.
 WITH finished AS (
     UPDATE enrich.task_state s
@@ -63,7 +66,7 @@ WITH finished AS (
         id bigint, fence bigint, state text, input_hash text, attempts integer, pool_errors integer, crashes integer,
         crashed_server boolean, cause text, error text, raw_reply text, charged boolean, wait_s double precision,
         prompt_tokens bigint, completion_tokens bigint)
-    WHERE s.id = o.id AND s.fence = o.fence
+    WHERE s.id = o.id AND s.id = ANY ($2::bigint[]) AND s.fence = o.fence
     RETURNING s.task, s.target_key, s.again, s.priority, s.replica, o.*
 ), history AS (
     INSERT INTO enrich.attempts

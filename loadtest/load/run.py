@@ -32,7 +32,7 @@ from loadtest.load.throwaway import Throwaway
 from loadtest.load.verdict import judge, turnover_s
 
 _TRIAL_CALLS = 3
-_MOST_OWN_RUNNERS = 8
+_MOST_OWN_RUNNERS = 6
 _LOOK_AGAIN_S = 0.1
 _SHORTEST_GAP_S = 0.02
 
