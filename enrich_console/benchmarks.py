@@ -22,8 +22,11 @@ from enrich_fleet.database import Database
 from enrich_fleet.errors import no_such
 from enrich_fleet.settings import load_settings
 from loadtest.bench import pool
-from loadtest.bench.cases import CASES, Figures
+from loadtest.bench.cases import MAIN, Figures
 from loadtest.bench.site import open_site
+from loadtest.bench.wide import WIDE
+
+CASES = {case.__name__.replace("_", "-"): case for case in MAIN + WIDE}
 
 
 class Case(BaseModel):
@@ -38,11 +41,12 @@ class Benchmarks(BaseModel):
     cases: list[Case]
 
 
-def run_benchmarks(names: list[str], runs: int, pool_url: str | None) -> Benchmarks:
+def run_benchmarks(names: list[str], wide: bool, runs: int, pool_url: str | None) -> Benchmarks:
+    names = names or [name for name, case in CASES.items() if case in (WIDE if wide else MAIN)]
     for name in names:
         if name not in CASES:
             raise no_such("case", name, CASES)
-    cases = [Case(name=name, method=CASES[name].__doc__ or "") for name in names or CASES]
+    cases = [Case(name=name, method=CASES[name].__doc__ or "") for name in names]
     logs = Path(tempfile.mkdtemp(prefix="enrich-bench-logs-"))
     with scratch_services() as (postgres, rabbitmq), _stand_in(pool_url) as url:
         for place, case in enumerate(cases * runs):

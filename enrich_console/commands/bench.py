@@ -16,6 +16,7 @@ commands = typer.Typer()
 def bench(
     context: typer.Context,
     case: Annotated[list[str] | None, typer.Option(help="Only this one. May be repeated.")] = None,
+    wide: Annotated[bool, typer.Option("--wide", help="The cases with large and awkward inputs instead.")] = False,
     runs: Annotated[int, typer.Option(min=1, max=100)] = 1,
     pool: Annotated[str | None, typer.Option(metavar="URL", help="A stand-in model that is already running.")] = None,
     as_json: Json = False,
@@ -40,7 +41,7 @@ def bench(
         )
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    report(run_benchmarks(case or [], runs, pool), as_json, show)
+    report(run_benchmarks(case or [], wide, runs, pool), as_json, show)
 
 
 @commands.command()

@@ -4,7 +4,6 @@ import asyncio
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable
 
 import psutil
 
@@ -18,21 +17,21 @@ from loadtest.processes import Process
 Figures = dict[str, float]
 
 
-async def _backfill(site: Site, rows: int, runners: int, names: str = "a") -> Figures:
+async def backfill(site: Site, rows: int, runners: int, *wanted: str) -> Figures:
     """Rows are enqueued before the runners start."""
-    for task in names:
-        await site.command("enqueue", task, "--all")
+    await site.enqueue_all()
     started = await site.start(runners)
-    await site.finished(rows * len(names))
+    await site.finished(rows * len(site.tasks))
     stats = await site.pool("/stats")
-    if await site.database.value("SELECT count(*) FROM enrich.results") != rows * len(names) or stats["repeats"]:
+    if await site.database.value("SELECT count(*) FROM enrich.results") != rows * len(site.tasks) or stats["repeats"]:
         raise EnrichError("The benchmark's rows were not each answered once.")
-    return {
+    figures = {
         "jobs a second": stats["per_second"],
         "mean in flight": stats["mean_in_flight"],
         "peak in flight": stats["peak_in_flight"],
         "MiB per runner": _mib(started),
     }
+    return {name: figures[name] for name in wanted}
 
 
 def _mib(runners: list[Process]) -> float:
@@ -42,14 +41,12 @@ def _mib(runners: list[Process]) -> float:
 async def throughput(site: Site) -> Figures:
     """An instant model, 2 runners × 32."""
     await site.prepare(60_000, PREFETCH=32, LLM_MAX_IN_FLIGHT=64)
-    figures = await _backfill(site, 60_000, 2)
-    return {name: figures[name] for name in ("jobs a second", "MiB per runner")}
+    return await backfill(site, 60_000, 2, "jobs a second", "MiB per runner")
 
 
 async def _fill(site: Site, rows: int, app: str, latency_ms: int, runners: int, prefetch: int, cap: int) -> Figures:
     await site.prepare(rows, app, latency_ms, PREFETCH=prefetch, LLM_MAX_IN_FLIGHT=cap)
-    figures = await _backfill(site, rows, runners, "".join(getattr(tasks, app).tasks))
-    return {name: figures[name] for name in ("mean in flight", "peak in flight")}
+    return await backfill(site, rows, runners, "mean in flight", "peak in flight")
 
 
 async def quick_calls(site: Site) -> Figures:
@@ -136,22 +133,16 @@ async def idle(site: Site) -> Figures:
     await site.start(5)
     await site.finished(300)
     await asyncio.sleep(3)
-    processes = [psutil.Process(process.pid) for process in site.processes]
-    before = sum(sum(process.cpu_times()[:2]) for process in processes)
-    await asyncio.sleep(30)
-    return {"% of a core, all together": (sum(sum(p.cpu_times()[:2]) for p in processes) - before) / 30 * 100}
+    return {"% of a core, all together": await site.cpu_percent(30)}
 
 
 async def commands(site: Site) -> Figures:
     """With a million rows in the ledger and a million runs profiled. The slowest of three, start-up included."""
     await site.prepare(1_000_000)
-    await history.fill_ledger(site.database, 1_000_000)
+    await site.fill_ledger(done=500_000, queued=500_000)
     await history.record_runs(site.settings, site.database, 1_000_000)
     lines = ("--help", "status", "why a 5", "why a 999999", "profile --group-by task")
     return {f"enrich {line}, s": max([await site.command(*line.split()) for _ in range(3)]) for line in lines}
 
 
-CASES: dict[str, Callable[[Site], Awaitable[Figures]]] = {
-    case.__name__.replace("_", "-"): case
-    for case in (throughput, enqueue, quick_calls, slow_calls, wide_cap, latency, interactive, idle, commands, memory)
-}
+MAIN = (throughput, enqueue, quick_calls, slow_calls, wide_cap, latency, interactive, idle, commands, memory)

@@ -1,4 +1,4 @@
-"""The ledger and the profiles of a long backfill, made without waiting for one."""
+"""The profiles of a long backfill, made without waiting for one."""
 
 import random
 import time
@@ -10,24 +10,7 @@ from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
 from enrich_scheduler.compactor import Compactor
 
-_LEDGER = """
-    INSERT INTO enrich.task_state
-        (task, target_key, state, trigger, input_hash, version, due_at, queued_at, finished_at)
-    SELECT 'a', id::text, CASE WHEN id <= $1 / 2 THEN 'done' ELSE 'queued' END, 'sweep',
-           substr(sha256(textsend(ROW(body)::text)), 1, 16), (SELECT version FROM enrich.tasks), NULL, now(), now()
-    FROM docs"""
-_RESULTS = """
-    INSERT INTO enrich.results (task, target_key, result, input_hash, version)
-    SELECT task, target_key, '{"summary": "An answer."}', input_hash, version
-    FROM enrich.task_state WHERE state = 'done'"""
 _PER_S = 200 / 60
-
-
-async def fill_ledger(database: Database, rows: int) -> None:
-    """Half done and half queued. Not vacuumed, as a busy ledger is not."""
-    await database.fetch(_LEDGER, rows)
-    await database.fetch(_RESULTS)
-    await database.fetch("ANALYZE")
 
 
 async def record_runs(settings: Settings, database: Database, runs: int) -> None:

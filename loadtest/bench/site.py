@@ -8,16 +8,32 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import psutil
 
+from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
+from enrich_fleet.enqueue import enqueue_all
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.settings import Settings, load_settings
 from loadtest.bench import tasks
 from loadtest.processes import COMMAND, Process, clean_environment
 
 _STALL_S = 60
-_DOCS = """CREATE TABLE docs AS
-           SELECT n::bigint AS id, 'doc ' || n || repeat(' lorem ipsum', 100) AS body FROM generate_series(1, {}) n"""
+_DOCS = """
+    CREATE TABLE docs AS
+    SELECT n::bigint AS id, 'tenant ' || n % 7 AS tenant, to_timestamp(1700000000 + n) AS at,
+           'doc ' || n || repeat(' lorem ipsum', {}) AS body
+    FROM generate_series(1, {}) n"""
+_LEDGER = """
+    INSERT INTO enrich.task_state
+        (task, target_key, state, trigger, input_hash, version, due_at, queued_at, finished_at)
+    SELECT 'a', id::text, CASE WHEN id <= $1 THEN 'done' ELSE 'queued' END, 'sweep',
+           substr(sha256(textsend(ROW(body)::text)), 1, 16), (SELECT version FROM enrich.tasks), NULL, now(), now()
+    FROM docs WHERE id <= $1::integer + $2::integer"""
+_RESULTS = """
+    INSERT INTO enrich.results (task, target_key, result, input_hash, version)
+    SELECT task, target_key, '{"summary": "An answer."}', input_hash, version
+    FROM enrich.task_state WHERE state = 'done'"""
 
 
 class Site:
@@ -26,13 +42,42 @@ class Site:
     ):
         self.settings, self.database, self._pool, self._env, self._logs = settings, database, pool, env, logs
         self.processes: list[Process] = []
+        self.tasks: dict[str, Any] = {}
 
-    async def prepare(self, rows: int, app: str = "one", latency_ms: float = 0, **settings: int) -> None:
+    async def prepare(
+        self, rows: int, app: str = "one", latency_ms: float = 0, words: int = 100, **settings: object
+    ) -> None:
         self._env |= {name: str(value) for name, value in settings.items()} | {"ENRICH_APP": f"{tasks.__name__}:{app}"}
-        for statement in (_DOCS.format(rows), "ALTER TABLE docs ADD PRIMARY KEY (id)", "ANALYZE docs"):
+        self.tasks = getattr(tasks, app).tasks
+        key = f"ALTER TABLE docs ADD PRIMARY KEY ({', '.join(next(iter(self.tasks.values())).source.key)})"
+        for statement in (_DOCS.format(words, rows), key, "ANALYZE docs"):
             await self.database.fetch(statement)
-        await self._pool.post("/control", json={"reset": True, "latency_ms": latency_ms})
+        await self.reset_pool(latency_ms)
         await self.command("migrate")
+
+    async def reset_pool(self, latency_ms: float) -> None:
+        await self._pool.post("/control", json={"reset": True, "latency_ms": latency_ms})
+
+    async def enqueue_all(self) -> None:
+        async with Broker(self.settings, "benchmark") as broker:
+            for task in self.tasks:
+                await enqueue_all(self.database, broker, task)
+
+    async def fill_ledger(self, done: int, queued: int) -> None:
+        """As a long backfill leaves it, and so not vacuumed."""
+        await self.database.fetch(_LEDGER, done, queued)
+        await self.database.fetch(_RESULTS)
+        await self.database.fetch("ANALYZE")
+
+    async def timed(self, *lines: str) -> dict[str, float]:
+        return {f"enrich {line}, s": await self.command(*line.split()) for line in lines}
+
+    async def cpu_percent(self, seconds: float) -> float:
+        """Of one core, for all the fleet's processes together."""
+        processes = [psutil.Process(process.pid) for process in self.processes]
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        await asyncio.sleep(seconds)
+        return (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / seconds * 100
 
     async def command(self, *arguments: str) -> float:
         """Its seconds from start to exit."""

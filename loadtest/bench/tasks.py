@@ -7,16 +7,17 @@ from pydantic import BaseModel
 from enrich_fleet import Fleet, Job, Table
 
 docs = Table("docs", key="id", columns=["body"])
-one, three, with_queries = Fleet(), Fleet(), Fleet()
+one, three, fifty, composite, with_queries = (Fleet() for _ in range(5))
 
 
 class Answer(BaseModel):
     summary: str
 
 
-for fleet, names in ((one, "a"), (three, "abc"), (with_queries, "a")):
+for fleet, names in ((one, "a"), (three, "abc"), (fifty, [f"t{n}" for n in range(50)]), (with_queries, "a")):
     for name in names:
         fleet.llm_task(name, source=docs, prompt=name + " {body}", output=Answer)
+composite.llm_task("a", source=Table("docs", ["tenant", "at", "id"], "body"), prompt="a {body}", output=Answer)
 
 
 @with_queries.task("query", lane="queries")

@@ -1,4 +1,4 @@
-"""A way to Postgres that counts round trips, on the wire."""
+"""A way to Postgres that counts round trips, on the wire, and can delay each direction."""
 
 import asyncio
 import contextlib
@@ -8,8 +8,8 @@ import httpx
 
 
 class CountingLink:
-    def __init__(self, url: str) -> None:
-        self.round_trips = 0
+    def __init__(self, url: str, delay_s: float = 0) -> None:
+        self.round_trips, self._delay_s = 0, delay_s
         self._target = httpx.URL(url)
         self._open: set[asyncio.StreamWriter] = set()
 
@@ -35,6 +35,8 @@ class CountingLink:
                 while data := await reader.read(1 << 20):
                     self.round_trips += was_answered and reader is client
                     was_answered = reader is not client
+                    if self._delay_s:
+                        await asyncio.sleep(self._delay_s)
                     writer.write(data)
 
         try:
