@@ -1,5 +1,7 @@
 """The `enrich` command."""
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -66,6 +68,9 @@ def _options(
 
 
 def main() -> None:
+    # The default of 700 has the collector walk every import, and every job in flight, over and over.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="enrich")
     except SystemExit:

@@ -2,16 +2,29 @@
 
 import logging
 import sys
-from typing import Any
-
-import structlog
+from typing import TYPE_CHECKING, Any, cast
 
 from enrich_fleet.text import redact
 
-log: structlog.stdlib.BoundLogger = structlog.get_logger("enrich")
+if TYPE_CHECKING:
+    from structlog.stdlib import BoundLogger
+
+
+class _OnFirstUse:
+    """Importing structlog takes a tenth of a second, and most commands never log."""
+
+    def __getattr__(self, name: str) -> Any:
+        import structlog
+
+        return getattr(structlog.get_logger("enrich"), name)
+
+
+log = cast("BoundLogger", _OnFirstUse())
 
 
 def configure_logs(service: str) -> None:
+    import structlog
+
     terminal = sys.stderr.isatty()
 
     def prepare(_logger: Any, _level: str, event: Any) -> Any:

@@ -28,8 +28,9 @@ async def broker_figures(settings: Settings) -> BrokerFigures | None:
     auth = (login.username or "guest", login.password or "guest")
     queues = f"api/queues/{quote(node.path[1:] or '/', safe='')}?columns=name,messages_unacknowledged"
     try:
+        # Loading certificates would take longer than both requests, so only https does.
         async with httpx.AsyncClient(
-            base_url=base.copy_with(userinfo=b""), auth=auth, timeout=2, trust_env=False
+            base_url=base.copy_with(userinfo=b""), auth=auth, verify=base.scheme == "https", timeout=2, trust_env=False
         ) as api:
             listed = (await api.get(queues)).raise_for_status().json()
             alarms = await api.get("api/health/checks/alarms")

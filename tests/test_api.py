@@ -57,7 +57,9 @@ def test_a_wrong_declaration_is_refused_with_its_fix(options, message):
 
 @given(st.text(min_size=1).filter(str.strip), st.text(), st.integers(2, 60))
 def test_cutting_keeps_the_template_and_the_start_of_each_value(title, body, limit):
-    text = Prompt("t", "<{title}\0{body}>", DOCS, limit).render({"title": title.replace("\0", "."), "body": body})
+    text = Prompt("t", "<{title}\0{body}>", DOCS, limit, None).render(
+        {"title": title.replace("\0", "."), "body": body}, None
+    )
     cut_title, _, cut_body = text[1:-1].partition("\0")
     assert title.replace("\0", ".").startswith(cut_title)
     assert body.startswith(cut_body)

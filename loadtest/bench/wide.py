@@ -7,7 +7,8 @@ from loadtest.bench.site import Site
 from loadtest.graph.wire import CountingLink
 
 _KILL_ALL = """UPDATE enrich.task_state
-               SET state = 'dead', due_at = NULL, finished_at = now(), cause = 'cause ' || id % 5, error = 'It failed.'"""
+               SET state = 'dead', due_at = NULL, finished_at = now(),
+                   cause = 'cause ' || id % 5, error = 'It failed.'"""
 
 
 async def large_source(site: Site) -> Figures:
