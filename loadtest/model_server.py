@@ -61,7 +61,7 @@ class ModelServer:
 
     async def start(self) -> None:
         if self._listener is None:
-            self._server = web.Server(self._handle, handler_cancellation=True, access_log=None)
+            self._server = self._server or web.Server(self._handle, handler_cancellation=True, access_log=None)
             self._listener = await asyncio.get_running_loop().create_server(self._server, "127.0.0.1", self._port)
 
     def crash(self) -> None:
@@ -74,6 +74,9 @@ class ModelServer:
                     connection.transport.abort()
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if self._listener is None and request.transport:  # it was being accepted at the moment of the crash
+            request.transport.abort()
+            return web.Response()
         body = json.loads(await request.content.read())
         asked = [message["content"] for message in body.get("messages", []) if message["role"] == "user"]
         call = Call(request, body, (asked or body["input"])[0], request.headers, time.monotonic())

@@ -155,7 +155,7 @@ async def test_prometheus_shows_true_depth_by_lane_and_answers_every_dashboard_q
         for process in processes:
             await process.stop()
         await rig.cli("enqueue", "broken", "z")
-        await until(lambda: gives('count by (task) (ALERTS{alertname="EnrichNoConsumers"})', {"broken": 1}))
+        await until(lambda: gives('count(ALERTS{alertname="EnrichNoConsumers",task="broken"})', {"": 1}))
 
 
 @pytest.mark.xdist_group("monitoring")

@@ -89,12 +89,7 @@ class Gateway:
             async with request.build_streamed() as response:
                 raw = bytes(await response.body_reader.read(limits.REPLY_BYTES + 1) or b"")
         except exceptions.RequestError as error:
-            # By the clock, because the client calls any deadline that passes before the reply a connect timeout.
-            if isinstance(error, TimeoutError) and time.monotonic() - began > 0.95 * timeout_s:
-                raise CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s") from None
-            if isinstance(error, exceptions.ConnectError | exceptions.ConnectTimeoutError):
-                raise CallFailed(Sign.REFUSED, f"cannot connect to {url.host_str}: {_cause(error)}") from error
-            raise CallFailed(Sign.DROPPED, _cause(error)) from error
+            raise _fault(error, url, timeout_s) from error
         if len(raw) > limits.REPLY_BYTES:
             raise RowError("reply_too_large", f"the reply is over the limit of {limits.REPLY_BYTES:,} bytes")
         cost = reported_cost(response.get_header("x-litellm-response-cost"))
@@ -117,10 +112,14 @@ def require_llm(settings: Settings, task: str, shape: Shape) -> None:
         raise EnrichError(f'Task "{task}" names no model, and LLM_MODEL is not set.')
 
 
-def _cause(error: exceptions.RequestError) -> str:
-    """The innermost, which is the most telling and does not quote the URL."""
-    causes = error.details["causes"]
-    return redact(causes[-1]["message"] if causes else error.message)
+def _fault(error: exceptions.RequestError, url: Url, timeout_s: float) -> CallFailed:
+    # By its causes, since the client's ConnectError is also a connection that was lost under the call.
+    causes = [cause["message"] for cause in error.details["causes"] or ()] or [error.message]
+    if "client error (Connect)" in causes:
+        return CallFailed(Sign.REFUSED, f"Cannot connect to {url.host_str}:{url.port_or_known_default}: {causes[-1]}")
+    if isinstance(error, TimeoutError):
+        return CallFailed(Sign.TIMEOUT, f"no whole reply within {round(timeout_s, 2):g} s")
+    return CallFailed(Sign.DROPPED, redact(causes[-1]))
 
 
 def _parse(raw: bytes, field: str) -> dict[str, Any] | None:
