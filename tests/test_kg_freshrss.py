@@ -10,10 +10,12 @@ from aiohttp import web
 from graph import contents, open_graph, titles, watermark
 
 from enrich_fleet import EnrichError
+from enrich_kg.drains.drainers import drainers
 from enrich_kg.drains.sync import sync
 from enrich_kg.gate.identity import link_keys
 from enrich_kg.gate.topics import load_topics
 from loadtest.graph.freshrss_server import FIRST_ID, PASSWORD, USER, FreshRSS, entry, made_up
+from loadtest.graph.wire import CountingLink
 
 RECORDED = [json.loads(line) for line in (Path(__file__).parent / "data/freshrss.jsonl").read_text().splitlines()]
 SECOND, DAY = 1_000_000, 86_400_000_000
@@ -110,6 +112,19 @@ async def test_the_gate_sorts_a_page(rig, feed, store):
     counts = (await sync(store, "freshrss", "full")).counts.model_dump(exclude_defaults=True)
     assert (counts, await contents(rig)) == ({"items": 20, "skipped_unchanged": 7, "irrelevant": 13}, before)
     assert (feed.logins, rig.model.calls) == (1, [])
+
+
+async def test_a_page_of_any_size_takes_one_read_and_one_write(rig, monkeypatch, feed):
+    async with (
+        CountingLink(rig.database_url) as link,
+        open_graph(rig, monkeypatch, **feed.settings(), DATABASE_URL=link.url) as store,
+    ):
+        trips = []
+        for numbers in range(1), range(20, 30), range(100, 600):  # the first prepares the statements
+            before = link.round_trips
+            await drainers["freshrss"].ingest_page(store, [made_up(FIRST_ID + n * SECOND) for n in numbers])
+            trips.append(link.round_trips - before)
+    assert trips[1:] == [2, 2]
 
 
 async def test_s2_odd_dates_an_edit_and_an_arrival_are_all_ingested(rig, feed, store):
