@@ -207,6 +207,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
     bad = {
         "ansi.txt": (NOTE.encode("cp1252"), "save it as UTF-8"),
         "ansi.html": (PAGE.encode("cp1252"), "save it as UTF-8"),
+        "deep.html": (b"<div>" * 1_000_000, "nested more than"),
         "binary.txt": (b"abcde\0\1\2", "NUL"),
         "huge.txt": (b"x" * (DOCUMENT_BYTES + 1), "over the limit"),
         "really-a-pdf.txt": (b"%PDF-1.7", "PDF"),
@@ -228,7 +229,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             with pytest.raises(EnrichError, match=message):
                 await ingest(store, str(folder / target))
         ran = await rig.run("kg", "ingest", folder)
-        assert (ran.code, "5 of 26 files could not be read" in ran.err) == (1, True)
+        assert (ran.code, "6 of 27 files could not be read" in ran.err) == (1, True)
         shutil.rmtree(folder)
         assert "Mount it" in (await sync(store, "folder")).error
 

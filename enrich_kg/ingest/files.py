@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
-from selectolax.lexbor import LexborHTMLParser
 
-from enrich_kg.ingest.html import page_text
+from enrich_kg.ingest.html import page_text, parse
 
 DOCUMENT_BYTES = 10_000_000
 HTML = (".html", ".htm", ".xhtml")
@@ -90,6 +89,6 @@ def read_content(data: bytes, is_html: bool, charset: str | None = None) -> tupl
         return heading and heading[1], text
     # A page may declare an older encoding, which the parser then obeys.
     declares = charset is None and re.search(rb"(?i)<meta[^>]+charset=[\"']?(?![\"']?utf)", data[:1024])
-    page = LexborHTMLParser(data, encoding=True) if declares else LexborHTMLParser(decode(data, charset))
+    page = parse(data if declares else decode(data, charset))
     title = page.css_first("head > title")
     return " ".join(title.text().split()) if title else None, page_text(page)

@@ -1,14 +1,31 @@
 """The text that a reader of an HTML page sees."""
 
+import itertools
+import re
+
 from selectolax.lexbor import LexborHTMLParser
 
 _UNSEEN = ["script", "style", "template", "noscript", "svg", "nav"]
 _BLOCKS = "p,div,li,dt,dd,tr,br,hr,h1,h2,h3,h4,h5,h6,pre,blockquote,section,article,header,footer,figcaption,td,th"
 _BREAK = "\u2029"
 
+_DEEPEST = 10_000
+_NESTING = re.compile(r"<(/?)(?:div|section|article|blockquote|ul|ol|dl|table)\b", re.IGNORECASE)
+
+
+def parse(html: str | bytes) -> LexborHTMLParser:
+    """Bytes are read in the encoding that they declare."""
+    text = html if isinstance(html, str) else html.decode("latin-1")
+    # Parsing takes time by the square of the depth, so a broken or hostile page could take an hour.
+    if text.count("<") > _DEEPEST:
+        steps = (-1 if closes else 1 for closes in _NESTING.findall(text))
+        if max(itertools.accumulate(steps, lambda depth, step: max(depth + step, 0), initial=0)) > _DEEPEST:
+            raise ValueError(f"its blocks are nested more than {_DEEPEST:,} deep")
+    return LexborHTMLParser(html, encoding=True)
+
 
 def html_text(html: str) -> str:
-    return page_text(LexborHTMLParser(html))
+    return page_text(parse(html))
 
 
 def page_text(page: LexborHTMLParser) -> str:
