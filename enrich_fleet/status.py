@@ -11,6 +11,7 @@ from enrich_fleet import topology
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.lane_status import LaneStatus, PoolStatus, lanes_and_pools
+from enrich_fleet.management import broker_figures
 from enrich_fleet.queries import SQL
 from enrich_fleet.registry import task_names
 from enrich_fleet.settings import Settings
@@ -212,8 +213,6 @@ def _task(row: Any, counts: list[Any], inbox: int, runners: list[ReplicaStatus])
 async def _read_broker(
     settings: Settings, broker: "Broker", tasks: list[TaskStatus], replicas: list[ReplicaStatus]
 ) -> BrokerStatus:
-    from enrich_fleet.management import broker_figures  # and with it httpx, which `why` has no use for
-
     try:
         for task in tasks:
             task.queues = [

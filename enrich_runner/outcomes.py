@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from enrich_fleet import limits
-from enrich_fleet.errors import RowError, Skip, Unavailable
+from enrich_fleet.errors import EnrichError, RowError, Skip, Unavailable
 from enrich_fleet.job import CommitHook
 from enrich_fleet.llm.faults import CallFailed, Sign
 from enrich_fleet.llm.usage import Usage
@@ -83,6 +83,8 @@ def after_call(settings: Settings, claim: Claim, fault: CallFailed, verdict: Ver
 
 
 def describe(error: BaseException) -> str:
+    if isinstance(error, EnrichError):
+        return str(error)
     return traceback.format_exception_only(error)[-1].strip()
 
 

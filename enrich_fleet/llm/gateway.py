@@ -1,7 +1,4 @@
-"""One HTTP call to the proxy, with a deadline over all of it. No retries, and no permit: callers bring their own.
-
-This is the one request that does not go through httpx: on its fastest transport, its layers took a fifth of a runner.
-"""
+"""One HTTP call to the proxy, with a deadline over all of it. No retries, and no permit: callers bring their own."""
 
 import base64
 import functools
@@ -10,15 +7,14 @@ import time
 from datetime import timedelta
 from typing import Any, Self
 
-import certifi
 import orjson
 from pyreqwest import exceptions
-from pyreqwest.client import ClientBuilder
 from pyreqwest.http import HeaderMap, Url
 from yarl import URL
 
 from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError, RowError
+from enrich_fleet.http import client_builder
 from enrich_fleet.llm.faults import CallFailed, Sign, classify
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
@@ -35,11 +31,7 @@ class Gateway:
         self._settings = settings
         self._base = URL(settings.llm_url.get_secret_value()) if settings.llm_url else None
         self._client = (
-            ClientBuilder()
-            .add_root_certificate_pem(certifi.contents().encode())  # it will not start on a system that has none
-            .no_proxy()
-            .follow_redirects(False)
-            .error_for_status(False)
+            client_builder()
             .connect_timeout(timedelta(seconds=min(5, settings.llm_timeout_s / 2)))
             .pool_idle_timeout(timedelta(seconds=_KEEPALIVE_S))
             .build()
