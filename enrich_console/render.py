@@ -52,6 +52,7 @@ def show_status(status: "Status") -> None:
 
     limit = {"workers": "workers bind", "cap": "the cap binds"}.get(status.limited_by)
     limit = limit or f"{status.limited_by} allows {status.allowed}"
+    limit = limit if status.workers else "no runner is live"
     say(f"{status.in_flight} calls in flight; cap {status.cap}, {status.workers} workers: {limit}")
     say(f"Broker: {status.broker.problem or 'ok'}")
     for hold in status.holds:
@@ -90,7 +91,7 @@ def show_status(status: "Status") -> None:
     if status.replicas:
         say("")
         table(
-            ["replica", "role", "version", "prefetch", "cap", "busy", "permits", "seen"],
+            ["replica", "role", "release", "prefetch", "cap", "busy", "permits", "seen"],
             (
                 [r.name, r.role, r.version]
                 + (

@@ -15,7 +15,11 @@ COMMAND = (sys.executable, "-P", "-m", "enrich_console")
 def clean_environment() -> dict[str, str]:
     """Ours, without any fleet setting: the user's own database and model must never be reached from here."""
     settings = {name.upper() for name in Settings.model_fields}
-    return {name: value for name, value in os.environ.items() if name.upper().removesuffix("_FILE") not in settings}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper().removesuffix("_FILE") not in settings and not name.upper().startswith(("KG_", "FRESHRSS_"))
+    }
 
 
 class Process:

@@ -43,6 +43,7 @@ async def test_a_real_client_calls_every_tool(rig, monkeypatch):
                 assert {group["name"] for group in groups} >= {"ingest", "sync"}
 
                 assert "kg_query" in [task["name"] for task in (await call("fleet_status"))["tasks"]]
+                assert (await call("fleet_why", task="connector_drain", key=f"{drain_id}/1"))["answer"] == "done"
                 assert (await call("fleet_dead_rows"))["groups"] == []
                 assert (await call("fleet_profile", since="1h"))["group_by"] == "lane"
                 assert [s["name"] for s in (await call("fleet_schedules"))["schedules"]] == [

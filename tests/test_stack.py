@@ -86,6 +86,7 @@ def test_a_site_s_settings_reach_the_services_and_its_secrets_only_those_that_us
         LLM_URL="http://user:proxy-password@gpumon/v1",
         LLM_API_KEY="key-password",
         OWN_KEY_FILE="own.key",
+        FRESHRSS_API_PASSWORD="feed-password",
         GREETING="'5 $a {{b}} é😀'",
         PREFETCH=3,
         STOP_GRACE_S=600,

@@ -15,6 +15,7 @@ from enrich_fleet.errors import EnrichError
 from enrich_fleet.profiling.report import GroupBy, ProfileReport, profile
 from enrich_fleet.schedule_controls import Schedules, list_schedules
 from enrich_fleet.status import Status, status
+from enrich_fleet.why import Why, why
 from enrich_kg.drains.controls import Drain, Sources, drain_status, list_sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
@@ -103,6 +104,12 @@ async def graph_list(backend: Backend) -> Graphs:
 async def fleet_status(backend: Backend) -> Status:
     """Each task's rows by state, its queue depth and what it waits on, and the replicas."""
     return await status(backend.settings, backend.database, backend.broker)
+
+
+@tool()
+async def fleet_why(backend: Backend, task: str, key: str) -> Why:
+    """What has become of one row of a task, and what to do next."""
+    return await why(backend.settings, backend.database, task, key)
 
 
 @tool()

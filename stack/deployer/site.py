@@ -90,6 +90,8 @@ def read_site(path: Path) -> Site:
             lines.pop(name, None)
         elif name in files:
             raise EnrichError(f"{name} is not a secret. Set it in place of {name}_FILE.")
+    if "FRESHRSS_API_PASSWORD" in lines:  # or `docker service inspect` would show it
+        secrets["FRESHRSS_API_PASSWORD"] = lines.pop("FRESHRSS_API_PASSWORD").encode()
 
     file, colon, variable = lines["ENRICH_APP"].partition(":")
     tasks_file = (path.parent / file).resolve()
