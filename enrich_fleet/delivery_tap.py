@@ -4,16 +4,13 @@ The client spends three queue hops, three full decodes and a task on each messag
 """
 
 import asyncio
-import functools
 import struct
 from collections.abc import Callable
 from typing import Any
 
-import pamqp.frame
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 from pamqp import constants
 from pamqp.commands import Basic
-from pamqp.header import ContentHeader
 from pamqp.heartbeat import Heartbeat
 from yarl import URL
 
@@ -60,7 +57,7 @@ class DeliveryTap(TransportFactory):
                 others.append(frame)
         self._unread = data[start:]
         # The broker sends no heartbeats while it is delivering, and the client would take the silence for its death.
-        return b"".join(others) or Heartbeat.value
+        return b"".join(others) or Heartbeat.value * bool(self.receivers)
 
     def _begin(self, channel: int, frame: bytes) -> bool:
         tag_end = 12 + frame[11]
@@ -79,9 +76,7 @@ class DeliveryTap(TransportFactory):
             receiver(self._tag, b"".join(self._body), self._content_type)
 
 
-@functools.lru_cache(256)
 def _read_header(frame: bytes) -> tuple[int, str | None]:
-    """Our own envelopes have only a few distinct ones."""
-    header = pamqp.frame.unmarshal(frame)[2]
-    assert isinstance(header, ContentHeader)
-    return header.body_size, header.properties.content_type
+    """The body's size and content type. Other properties are left unread: the client chokes on some that are legal."""
+    has_type = frame[19] & 0x80
+    return int.from_bytes(frame[11:19]), frame[22 : 22 + frame[21]].decode(errors="replace") if has_type else None

@@ -102,10 +102,14 @@ class Consumer(Loop):
             oldest_open = next((delivery.tag for delivery in self.unsettled if delivery.channel is self._channel), None)
             frames = [*self._refusals, *ack_frames(self._acks, oldest_open)]
             self._acks, self._refusals = [], []
-            with contextlib.suppress(TimeoutError):  # the connection has died, and nothing empties its queue
+            try:
                 async with asyncio.timeout(5):
                     if not self._channel.is_closed:
                         await send_frames(self._channel, [pamqp.frame.marshal(f, self._channel.number) for f in frames])
+            except (
+                TimeoutError
+            ):  # it has probably died. If not, a later ack would cover the refusals that were dropped.
+                self._broker.disconnect()
         self._sending = False
 
     async def _reconcile(self) -> None:

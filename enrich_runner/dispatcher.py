@@ -121,6 +121,7 @@ class Dispatcher:
     def interrupt_all(self) -> None:
         for execution in self.executions:
             execution.interrupt()
+        self._pool.cut_calls()
 
     def drop_claims(self) -> None:
         """Hand back every row claimed so far, those claimed ahead included: others may be running them by now."""
@@ -178,6 +179,7 @@ class Dispatcher:
                 await self._execute(line, delivery, execution)
         finally:
             self.executions.discard(execution)
+            execution.forget()
             self._fences.discard(claim.fence)
         self.dispatch()
 

@@ -66,6 +66,11 @@ class Execution:
         if self._callers:  # left behind by a gather that failed early
             await cancel(*self._callers)
 
+    def forget(self) -> None:
+        """The job refers back to us, so its row would otherwise stay in memory until the collector next runs."""
+        del self._job
+        self._error = None
+
     def interrupt(self) -> None:
         """End the handler through no fault of the row's."""
         if not self.interrupted:

@@ -1,6 +1,7 @@
 """Every call that a job makes goes through here: past the holds, under a permit, and into the evidence."""
 
 import asyncio
+import functools
 import time
 from typing import Any
 from uuid import UUID
@@ -58,6 +59,7 @@ class Pool:
         self.throttle = Throttle(settings, database, lease)
         self._prober = Prober(settings, database, replica, lease, gateway, self.throttle)
         self._routes: dict[tuple[str, str, bool, str], Route] = {}
+        self._calls: set[asyncio.Task[Reply]] = set()
         self._inquiring: set[Route] = set()
         self._retesting: set[Scope] = set()
         self._known_holds: set[Scope] = set()
@@ -89,30 +91,40 @@ class Pool:
             permits.release(route.task.rules)
 
     async def send(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
-        task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
+        """A call whose handler stops waiting runs on, under its permit: a proxy would not end it if we hung up."""
         route.open += 1
-        keep_permit_s = _CLOSING_S
+        self._calls.add(call := asyncio.create_task(self._call(route, shape, content, within_s)))
+        call.add_done_callback(functools.partial(self._ended, route))
+        return await asyncio.shield(call)
+
+    def cut_calls(self) -> None:
+        for call in self._calls:
+            call.cancel()
+
+    async def _call(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
+        task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
         try:
             reply = await self._gateway.send(task.name, task.lane, shape, content, within_s)
-            keep_permit_s = 0
         except CallFailed as fault:
             metrics.called(task, fault.sign.value, time.monotonic() - started_at, None)
-            if fault.raw_reply is not None:
-                keep_permit_s = 0
-            if fault.sign is Sign.OVERLOADED:
-                # A refusal is instant, so the slot would draw dozens more before the fleet has shrunk.
-                keep_permit_s = self._settings.probe_s / 10
             raise Failed(route, fault, self._weigh(route, shape, fault, started_at, revision)) from fault
-        finally:
-            if keep_permit_s:
-                asyncio.get_running_loop().call_later(keep_permit_s, self._release, route)
-            else:
-                self._release(route)
         route.shape = shape
         route.succeeded(started_at)
         self._prober.model_answered_at[shape.model] = started_at
-        metrics.called(task, "ok", time.monotonic() - started_at, reply)
+        metrics.called(task, "ok", reply.seconds, reply)
         return reply
+
+    def _ended(self, route: Route, call: asyncio.Task[Reply]) -> None:
+        self._calls.discard(call)
+        error = asyncio.CancelledError() if call.cancelled() else call.exception()
+        fault = error.fault if isinstance(error, Failed) else None
+        if fault and fault.sign is Sign.OVERLOADED:
+            # A refusal is instant, so the slot would draw dozens more before the fleet has shrunk.
+            asyncio.get_running_loop().call_later(self._settings.probe_s / 10, self._release, route)
+        elif error and not (fault and fault.raw_reply is not None):
+            asyncio.get_running_loop().call_later(_CLOSING_S, self._release, route)
+        else:
+            self._release(route)
 
     def _release(self, route: Route) -> None:
         route.open -= 1

@@ -12,8 +12,10 @@ from pamqp.body import ContentBody
 from pamqp.commands import Basic
 from pamqp.header import ContentHeader
 from pamqp.heartbeat import Heartbeat
+from rig import until
 
 from enrich_console.local.daemon import free_port
+from enrich_fleet.broker import send_frames
 from enrich_fleet.database import Database
 from enrich_fleet.delivery_tap import DeliveryTap
 from enrich_fleet.settings import Settings
@@ -48,6 +50,39 @@ def test_acks_sent_together_cover_no_delivery_that_is_still_open(states, rng):
         outstanding.remove(frame.delivery_tag)  # the broker closes the channel for a tag that it does not have
         outstanding -= set(range(frame.delivery_tag * frame.multiple))
     assert outstanding == set(still_open)
+
+
+async def test_a_message_with_properties_that_the_client_cannot_decode_is_still_read(rig):
+    rig.app('fleet.llm_task("ping", prompt="{key}")')
+    rig.fleet()
+    await rig.runners_up(1)
+    body = b'{"task": "ping", "target_key": "odd"}'
+    header = ContentHeader(0, len(body), Basic.Properties("application/json", correlation_id="abcd"))
+    async with rig.channel() as channel:
+        low = await channel.get_underlay_channel()
+        frames = [Basic.Publish(routing_key="enrich.ping"), header, ContentBody(body)]
+        await send_frames(low, [pamqp.frame.marshal(f, low.number).replace(b"abcd", b"\xff\xfe\0\1") for f in frames])
+        await rig.reaches(done=1)
+
+
+async def test_a_call_that_its_handler_gave_up_on_keeps_its_permit_until_it_ends(rig):
+    rig.app("""
+        @fleet.task("impatient", source=docs)
+        async def impatient(job):
+            try:
+                return await asyncio.wait_for(job.llm.chat("hello"), 2 if job.key == "1" else None)
+            except TimeoutError:
+                return "gave up"
+    """)
+    await rig.docs(2)
+    answer = rig.gate()
+    await rig.cli("enqueue", "impatient", "--all")
+    rig.fleet(LLM_MAX_IN_FLIGHT=1, PREFETCH=1, LEASE_S=30)
+    await rig.reaches(done=1, running=1)
+    await until(lambda: rig.value("SELECT demand ->> 'calls' = '2' FROM enrich.replicas WHERE role = 'runner'"))
+    answer.set()
+    await rig.reaches(done=2)
+    assert [call.status for call in rig.model.calls] == [200, 200]
 
 
 async def test_plans_made_for_an_empty_ledger_still_look_rows_up_by_key(rig):
