@@ -1,14 +1,16 @@
 """Named graphs of nodes and edges, in Postgres. Each read and each graph's write is one statement."""
 
 import asyncio
+import contextlib
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import asyncpg
 import orjson
 
-from enrich_fleet import EnrichError, Fleet
+from enrich_fleet import EnrichError, Fleet, Unavailable
 from enrich_kg.batch import Batch
 from enrich_kg.queries import SQL
 from enrich_kg.routing import part_for, shard_of, whole
@@ -21,6 +23,10 @@ _turns: weakref.WeakValueDictionary[tuple[Fleet, int], asyncio.Lock] = weakref.W
 
 class NotInstalled(EnrichError):
     """The database has no graph tables."""
+
+
+class CannotWrite(Unavailable, EnrichError):
+    """Postgres takes no writes for now. A job waits uncharged, and a command gives up with the message."""
 
 
 class Found(NamedTuple):
@@ -75,8 +81,20 @@ class GraphStore:
             return found.graph
         return part_for(graph, stored_id(key), self.shards) if self.settings.kg_ingest_shard_fanout else graph
 
+    @contextlib.asynccontextmanager
+    async def connection(self) -> AsyncIterator[Any]:
+        try:
+            async with self.fleet.connection() as connection:
+                yield connection
+        except (asyncpg.DiskFullError, asyncpg.ReadOnlySQLTransactionError) as error:
+            raise CannotWrite(f"Postgres cannot write now: {error.message}") from error
+
+    async def enqueue(self, task: str, key: str, priority: int | None = None) -> None:
+        async with self.connection() as connection:
+            await self.fleet.enqueue(task, key, connection=connection, priority=priority)
+
     async def fetch(self, statement: str, *arguments: Any) -> list[Any]:
-        async with self.fleet.connection() as connection:
+        async with self.connection() as connection:
             rows: list[Any] = await connection.fetch(SQL[statement], *arguments)
             return rows
 

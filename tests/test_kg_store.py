@@ -15,7 +15,7 @@ from rig import until
 
 import enrich_fleet
 import enrich_kg
-from enrich_fleet import EnrichError
+from enrich_fleet import EnrichError, Unavailable
 from enrich_kg import Batch, Document, Edge, Node, add_documents, schema
 from enrich_kg.routing import fnv1a, part_for, shard_of, whole
 from enrich_kg.search import list_graphs
@@ -184,6 +184,22 @@ async def test_switching_fan_out_on_and_off_duplicates_nothing(rig, store):
     assert sum(await sizes(rig)) == 100
     news, tenant = (await list_graphs(store)).graphs
     assert (news.nodes, news.shards, len(tenant.shards)) == ({"document": 50}, [0, 1, 2, 3], 1)
+
+
+async def test_a_full_or_read_only_database_is_an_outage(rig, store):
+    await rig.sql(
+        "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS"
+        " $$ BEGIN RAISE USING ERRCODE = TG_ARGV[0], MESSAGE = TG_ARGV[0]; END $$"
+    )
+    for code in "disk_full", "read_only_sql_transaction":
+        for table in "kg_nodes", "inbox":
+            await rig.sql(
+                f"CREATE OR REPLACE TRIGGER t BEFORE INSERT ON enrich.{table} EXECUTE FUNCTION refuse({code})"
+            )
+        for write in store.batch_update("g", notes("x")), store.enqueue("embed_backfill", "all"):
+            with pytest.raises(Unavailable, match=code) as raised:
+                await write
+            assert isinstance(raised.value, EnrichError)  # which commands show as one line
 
 
 async def test_shards_can_change_only_while_the_graph_is_empty(rig, monkeypatch):
