@@ -12,7 +12,7 @@ from rig import until
 from enrich_console.local.daemon import Daemon, accepts, free_port
 from enrich_console.local.services import scratch_folder
 from enrich_fleet import EnrichError
-from enrich_kg.drains.controls import cancel_drain, drain_status, resume_drain
+from enrich_kg.drains.controls import cancel_drain, drain_status, resume_drain, start_drain
 from enrich_kg.drains.sync import sync
 from loadtest.graph.freshrss_server import FreshRSS
 from loadtest.model_server import failure
@@ -120,6 +120,21 @@ async def test_racing_syncs_get_one_drain(rig, store):
     assert (await rig.cli("sync", "numbers"))["status"] == "already_draining"
     with pytest.raises(EnrichError, match="No source 'number'; there are: numbers"):
         await sync(store, "number")
+
+
+async def test_a_drain_without_a_page_job_has_stopped_and_no_delta_replaces_it(rig, store):
+    first = (await start_drain(store, "numbers", "delta")).drain_id
+    handle = await sync(store, "numbers", "full")
+    assert (handle.drain_id, handle.mode, handle.status) == (first, "delta", "already_draining")
+    await rig.sql("DELETE FROM enrich.inbox")  # as after a cancel and the pruner
+    for status in "failed", "stopped_backstop":
+        with pytest.raises(EnrichError, match=f"{first} is {status}. Resume or cancel"):
+            await start_drain(store, "numbers", "delta")
+        drain = await drain_status(store, first)
+        assert (drain.status, bool(drain.finished_at)) == (status, True)
+        assert (await resume_drain(store, first)).status == "draining"
+        await rig.sql("UPDATE enrich.kg_drains SET status = 'stopped_backstop', finished_at = now()")
+    assert await start(store) != first
 
 
 async def test_s4_and_s5_a_dead_page_fails_the_drain_until_it_is_resumed_or_replayed(rig, store):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from enrich_fleet import EnrichError
+from enrich_fleet import EnrichError, Reject
 from enrich_kg.drains.drainers import Counts, Mode, drainers
 from enrich_kg.drains.pages import PRIORITY, TASK, from_json, page_key
 from enrich_kg.queries import SQL
@@ -50,6 +50,7 @@ class Sources(BaseModel):
 
 class Started(NamedTuple):
     drain_id: str
+    mode: Mode
     page_size: int
     is_new: bool
 
@@ -67,18 +68,21 @@ async def list_sources(store: GraphStore) -> Sources:
 
 
 async def start_drain(store: GraphStore, source: str, mode: Mode = "full", checkpoint: str | None = None) -> Started:
-    """Returns the source's running drain if it has one. A stopped one is cancelled, and a new one takes its place."""
+    """Returns the source's running drain if it has one. Only a full one cancels a stopped one and takes its place."""
     drain_id, settings = f"{source}-{secrets.token_hex(4)}", store.settings
-    async with store.fleet.connection() as connection, connection.transaction():
+    async with store.connection() as connection, connection.transaction():
         watermark = await connection.fetchval(SQL["lock_source"], source)
         if latest := await connection.fetchrow(SQL["read_drains"], None, source):
             if latest["status"] == "draining":
-                return Started(latest["drain_id"], latest["page_size"], is_new=False)
+                return Started(latest["drain_id"], latest["mode"], latest["page_size"], is_new=False)
+            if mode == "delta" and latest["status"] in ("failed", "stopped_backstop"):
+                stopped = f"drain {latest['drain_id']} is {latest['status']}. Resume or cancel that one"
+                raise Reject(f"This delta is long and must go on as a drain, but {stopped}.")
             await connection.execute(SQL["cancel_drain"], latest["drain_id"])
         limits = store.page_size, settings.kg_drain_max_pages
         await connection.execute(SQL["add_drain"], drain_id, source, mode, *limits, checkpoint, watermark)
         await store.fleet.enqueue(TASK, page_key(drain_id, 1), connection=connection, priority=PRIORITY)
-    return Started(drain_id, store.page_size, is_new=True)
+    return Started(drain_id, mode, store.page_size, is_new=True)
 
 
 async def drain_status(store: GraphStore, drain_id: str) -> Drain:
@@ -90,7 +94,7 @@ async def drain_status(store: GraphStore, drain_id: str) -> Drain:
 
 async def resume_drain(store: GraphStore, drain_id: str) -> Drain:
     """Continue at the page where it stopped. After the backstop, it gets KG_DRAIN_MAX_PAGES more."""
-    async with store.fleet.connection() as connection, connection.transaction():
+    async with store.connection() as connection, connection.transaction():
         done = await connection.fetchval(SQL["resume_drain"], clean(drain_id), store.settings.kg_drain_max_pages)
         if done is not None:
             await store.fleet.enqueue(TASK, page_key(drain_id, done + 1), connection=connection, priority=PRIORITY)

@@ -43,7 +43,7 @@ async def sync(store: GraphStore, source: str, mode: Mode = "delta") -> Synced:
     if source != "all" and source not in sources:
         raise NotFound(f"No source {source!r:.80}; there are: {', '.join(sources)}.")
     if source != "all" and mode == "full" and store.settings.kg_chunked_drain:
-        return _handle(source, mode, await start_drain(store, source))
+        return _handle(source, await start_drain(store, source))
 
     async with store.fleet.profile("sync"):
         chosen = sources.values() if source == "all" else [sources[source]]
@@ -83,7 +83,7 @@ async def _here_or_on_a_runner(store: GraphStore, source: Source, mode: Mode) ->
 
 async def _inline(store: GraphStore, source: Source, mode: Mode, deadline: float, failures: list[Exception]) -> Synced:
     if (drain := source.latest_drain) and drain.status == "draining":
-        return _handle(source.name, drain.mode, Started(drain.drain_id, drain.page_size, is_new=False))
+        return _handle(source.name, Started(drain.drain_id, drain.mode, drain.page_size, is_new=False))
     result = Synced(source=source.name, mode=mode, status="stopped_backstop", page_size=store.page_size)
     old_watermark, checkpoint = to_json(source.watermark), source.watermark if mode == "delta" else None
     try:
@@ -97,7 +97,7 @@ async def _inline(store: GraphStore, source: Source, mode: Mode, deadline: float
                 result.status = "completed"
                 return result
             if time.monotonic() > deadline:
-                rest = _handle(source.name, mode, await start_drain(store, source.name, mode, to_json(checkpoint)))
+                rest = _handle(source.name, await start_drain(store, source.name, mode, to_json(checkpoint)))
                 return rest.model_copy(update={"pages_done": result.pages_done, "counts": result.counts})
         failure: Exception = EnrichError(f"It stopped at KG_DRAIN_MAX_PAGES, after {result.pages_done:,} pages.")
     except Exception as error:
@@ -107,10 +107,10 @@ async def _inline(store: GraphStore, source: Source, mode: Mode, deadline: float
     return result
 
 
-def _handle(source: str, mode: Mode, started: Started) -> Synced:
+def _handle(source: str, started: Started) -> Synced:
     return Synced(
         source=source,
-        mode=mode,
+        mode=started.mode,
         status="draining" if started.is_new else "already_draining",
         drain_id=started.drain_id,
         page_size=started.page_size,

@@ -1,6 +1,9 @@
 -- name: list_sources
 SELECT name, watermark, watermark_at FROM enrich.kg_sources ORDER BY name;
 
+-- name: read_watermark
+SELECT (SELECT watermark FROM enrich.kg_sources WHERE name = $1);
+
 -- name: lock_source
 -- Whoever starts a drain holds this, so that two at once get the same one.
 SELECT watermark FROM enrich.kg_sources WHERE name = $1 FOR NO KEY UPDATE;
@@ -11,17 +14,19 @@ UPDATE enrich.kg_sources SET watermark = $3, watermark_at = now()
 WHERE name = $1 AND watermark IS NOT DISTINCT FROM $2::jsonb AND $3::jsonb IS NOT NULL AND watermark IS DISTINCT FROM $3;
 
 -- name: read_drains
--- Drain $1, or the latest of source $2, or the latest of each source. A page job that ended before the drain was
--- last resumed says nothing about it.
+-- Drain $1, or the latest of source $2, or the latest of each source. It has stopped if its next page is neither an
+-- open job nor asked for in the inbox. That holds also once the job has been pruned.
 SELECT d.id AS drain_id, source, mode, page_size, pages_done, counts, d.started_at, updated_at,
        CASE WHEN stopped THEN 'failed' ELSE status END AS status,
-       CASE WHEN stopped THEN job.finished_at ELSE d.finished_at END AS finished_at,
+       CASE WHEN stopped THEN greatest(job.finished_at, updated_at) ELSE d.finished_at END AS finished_at,
        CASE WHEN stopped OR job.state = 'failed' THEN coalesce(job.error, 'its page job was cancelled') END AS error
 FROM (SELECT DISTINCT ON (source) * FROM enrich.kg_drains
       WHERE id = coalesce($1, id) AND source = coalesce($2, source) ORDER BY source, started_at DESC) d
 LEFT JOIN enrich.task_state job ON status = 'draining' AND job.task = 'connector_drain'
     AND job.target_key = (d.id || '/' || pages_done + 1) COLLATE "C",
-LATERAL (SELECT job.state IN ('dead', 'cancelled') AND job.finished_at >= d.updated_at AS stopped) s;
+LATERAL (SELECT status = 'draining' AND (job.state IN ('pending', 'queued', 'running', 'failed')) IS NOT TRUE
+    AND NOT EXISTS (SELECT FROM enrich.inbox WHERE task = 'connector_drain' AND target_key = d.id || '/' || pages_done + 1)
+    AS stopped) s;
 
 -- name: count_page_jobs
 -- In byte order, '0' follows '/'.
