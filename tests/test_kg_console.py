@@ -54,7 +54,7 @@ async def test_every_graph_action_over_rest(rig, monkeypatch):
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
 async def test_the_panel_starts_and_resumes_a_drain(rig, monkeypatch, page):  # noqa: F811
     async def second_page_fails(request):
-        return web.Response(text="<b>oops</b>", status=500) if "c" in request.query else None
+        return web.Response(text="<b>oops</b>", status=404) if "c" in request.query else None
 
     rig.model.script = attentive
     async with FreshRSS(150) as feed, open_graph(rig, monkeypatch, **feed.settings()):
@@ -65,7 +65,7 @@ async def test_the_panel_starts_and_resumes_a_drain(rig, monkeypatch, page):  # 
         await button(source, "Drain freshrss").click()
         await button(page.get_by_role("dialog"), "Drain").click()
         await expect(cell(source, "Status")).to_have_text("failed")
-        await expect(source).to_contain_text("answered 500")
+        await expect(source).to_contain_text("answered 404")
         await page.set_viewport_size(PHONE)
         assert await fits(page)
         feed.script = None

@@ -9,8 +9,9 @@ import pytest
 from aiohttp import web
 from graph import contents, open_graph, titles, watermark
 
-from enrich_fleet import EnrichError
+from enrich_fleet import EnrichError, Unavailable
 from enrich_kg.drains.drainers import drainers
+from enrich_kg.drains.pages import run_page
 from enrich_kg.drains.sync import sync
 from enrich_kg.gate.identity import link_keys
 from enrich_kg.gate.topics import load_topics
@@ -28,7 +29,7 @@ def recorded_items(*cases):
 
 def story(n, html=RELEVANT, *labels, apart=SECOND, url=None, feed=None, **more):
     item = entry(FIRST_ID + n * apart, f"Story {n:03}", html, url or f"https://news.example/{n}", *labels, **more)
-    return item | ({"origin": {"title": feed}} if feed else {})
+    return item | ({"origin": {"streamId": f"feed/{feed}", "title": feed}} if feed else {})
 
 
 def names(numbers):
@@ -170,6 +171,33 @@ async def test_a_listing_that_fails_with_200_does_not_end_the_sync(rig, feed, st
     assert await titles(rig, "article") == names(range(80))
 
 
+async def test_empty_listings_never_complete_a_sync_or_move_the_watermark_back(rig, feed, store):
+    feed.put(*(story(n, apart=DAY) for n in range(12)))
+    await sync(store, "freshrss")
+    old = await watermark(rig, "freshrss")
+    for fails in (
+        lambda n, request: n > 1,  # all after the first page
+        lambda n, request: n > 1 and request.query.get("n") != "1",  # but for the newest id
+        lambda n, request: n > 1 and "/contents" in request.path,  # but for the ids
+        lambda n, request: n == 1,
+    ):
+        requests = []
+
+        async def script(request, fails=fails, requests=requests):
+            requests.append(request)
+            if fails(len(requests), request):
+                return web.json_response({"updated": int(time.time()), "items": [], "itemRefs": []})
+
+        feed.script = script
+        result = await sync(store, "freshrss", "full")
+        assert (result.status, await watermark(rig, "freshrss")) == ("failed", old)
+        assert "has not ended" in result.error
+    feed.script = None
+    del feed.ids[8:]
+    assert ((await sync(store, "freshrss", "full")).status, await watermark(rig, "freshrss")) == ("completed", old)
+    assert (await sync(store, "freshrss")).status == "completed"  # with nothing since the watermark
+
+
 @pytest.mark.parametrize("size", [1, 2, 5])
 async def test_s4_a_numeric_cursor_and_a_repeated_boundary_give_one_node_each(rig, monkeypatch, feed, size):
     async def repeat_the_boundary(request):
@@ -231,6 +259,17 @@ async def test_one_article_by_two_ways_is_stored_once(rig, feed, store):
         assert await titles(rig, "article", "stub") == names([0, 4, 5, 6, 7, 8, 9])
 
 
+async def test_items_that_share_a_link_stay_apart_under_one_title_and_a_renamed_feed(rig, feed, store):
+    def digest(n, text, feed_title):
+        item = story(n, f"{RELEVANT} {text}", url=f"https://news.example/digest?utm_id={n}")
+        return item | {"title": "Daily digest", "origin": {"streamId": "feed/1", "title": feed_title}}
+
+    for n, (text, feed_title) in enumerate([("Mon", "Old"), ("Tue", "Old"), ("Wed", "New"), ("Wed", "New")]):
+        feed.put(digest(n, text, feed_title))
+        await sync(store, "freshrss")
+    assert await rig.rows("SELECT right(text, 3) FROM enrich.kg_nodes ORDER BY id") == [("Mon",), ("Tue",), ("Wed",)]
+
+
 async def test_an_edit_moves_an_article_between_tiers(rig, feed, store):
     feed.put(story(0, MARGINAL), story(1), story(2))
     await sync(store, "freshrss")
@@ -253,7 +292,17 @@ async def test_novelty_demotes_near_copies(rig, monkeypatch, feed, novelty, stub
 
 
 async def test_each_way_of_not_getting_in_is_named(rig, monkeypatch, feed, store):
-    await sync(store, "freshrss")
+    for _ in "at the login", "with a token":
+        for status in 408, 429, 500, 522:
+
+            async def down(request, status=status):
+                return web.Response(status=status)
+
+            feed.script = down
+            with pytest.raises(Unavailable, match=f"answered {status}"):
+                await run_page(store, drainers["freshrss"], "full", None)
+        feed.script = None
+        await sync(store, "freshrss")
     feed.token = "RENEWED"
     assert (await sync(store, "freshrss")).status == "completed"
     feed.enabled = False

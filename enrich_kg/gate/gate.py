@@ -25,6 +25,8 @@ class Article(NamedTuple):
     text: str
     url: str
     feed: str
+    feed_id: str
+    """Stays when the feed is renamed."""
     author: str
     published: int | None
     is_research: bool
@@ -111,13 +113,22 @@ class Gate:
 
 
 def _same(found: Found, article: Article) -> bool:
-    """Within one feed, a link is not enough: a changelog or a podcast gives all its items the same one."""
-    return found.properties.get("feed") != article.feed or found.title == article.title
+    """Within one feed, a link is not enough: a changelog or a podcast gives all its items the same one.
+
+    Nor is a title, which may be "Daily digest" every day.
+    """
+    return found.properties.get("feed_id") != article.feed_id or found.properties.get("content") == _content(article)
+
+
+def _content(article: Article) -> str:
+    """Unlike the node's hash, it leaves out the link, whose tracking parameters differ between copies."""
+    return digest(article.title, article.text)
 
 
 def _node(scored: _Scored, tier: Tier) -> Node:
     a = scored.article
     properties = {"url": a.url, "feed": a.feed, "author": a.author, "published": a.published, "score": scored.score}
+    properties |= {"feed_id": a.feed_id, "content": _content(a)}
     if tier == "marginal":
         return Node(a.id, "stub", a.title, a.text[:_STUB_CHARS], properties, scored.hash, aliases=scored.links)
     aliases = scored.links + scored.near

@@ -2,6 +2,7 @@
 
 The server drops the first row at or after the cursor, taking it for the cursor's own. If that entry was purged, it
 drops an unseen one. So each request starts one entry early, and a reply without that overlap is checked by ids.
+A listing that fails may be a 200 with no items, so an empty one ends a sync only if the newest id agrees.
 """
 
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ from typing import Any
 
 import httpx
 
-from enrich_fleet import Reject
+from enrich_fleet import Reject, Unavailable
 from enrich_kg.drains.drainers import Counts, Page, PageDrainer
+from enrich_kg.drains.pages import from_json
 from enrich_kg.gate.gate import Article, Gate
 from enrich_kg.gate.topics import load_topics
 from enrich_kg.http import client
@@ -20,6 +22,7 @@ from enrich_kg.sources.greader import Account
 from enrich_kg.store import GraphStore
 from enrich_kg.text import fold
 
+_NAME = "freshrss"
 _LIST = "user/-/state/com.google/reading-list"
 _LABEL = "user/-/label/"
 _MICROSECONDS = 1_000_000
@@ -40,8 +43,8 @@ def entry_number(item: Any) -> int | None:
 class ReadingList:
     """A checkpoint holds `crawled_to`, the watermark; between pages also `began_at` and `seen`, the last two ids."""
 
-    def __init__(self, account: Account, page_size: int) -> None:
-        self._account, self._size = account, page_size
+    def __init__(self, account: Account, store: GraphStore) -> None:
+        self._account, self._store, self._size = account, store, store.page_size
 
     async def poll(self, checkpoint: Any) -> Page:
         scope = self._account.scope
@@ -56,6 +59,7 @@ class ReadingList:
             cursor = {"n": self._size + 1, "c": seen[0]} if seen else {"n": self._size}
             reply = await self._account.read(http, f"contents/{_LIST}", "items", params=query | cursor)
             items, has_more = reply["items"], bool(reply.get("continuation"))
+            repeated = []
             if seen:
                 repeated = [n for n in map(entry_number, items) if n is not None and n <= seen[-1]]
                 items = [item for item in items if entry_number(item) not in repeated]
@@ -65,14 +69,28 @@ class ReadingList:
                     raise Reject(f"The cursor does not advance: FreshRSS at {self._account.url} repeats a page.")
                 elif not items and str(reply.get("continuation")) == str(seen[-1]):
                     has_more = False  # it offers to continue from its very last entry
+            if not items and not repeated:
+                await self._confirm_end(http, query, seen)
 
         seen = sorted({*seen, *filter(None, map(entry_number, items))})[-2:]
         began_at = state.get("began_at") or int(reply["updated"]) * _MICROSECONDS
         if has_more:
             return Page(items, state | {"began_at": began_at, "seen": seen}, True)
         # Not past the start of this sync: an entry may have been edited after its page was read.
-        crawled_to = max(state["crawled_to"], min(max(seen, default=0), began_at))
+        crawled_to = max(state["crawled_to"], await self._watermark(), min(max(seen, default=0), began_at))
         return Page(items, {"scope": scope, "crawled_to": crawled_to} if crawled_to else None, False)
+
+    async def _watermark(self) -> int:
+        """A full sync starts without it, and must not end behind it."""
+        stored = from_json((await self._store.fetch("read_watermark", _NAME))[0][0])
+        return int(stored["crawled_to"]) if stored and stored["scope"] == self._account.scope else 0
+
+    async def _confirm_end(self, http: httpx.AsyncClient, query: dict[str, Any], seen: list[int]) -> None:
+        reply = await self._account.read(http, "items/ids", "itemRefs", params={"s": _LIST, "n": 1})
+        newest = [int(ref["id"]) for ref in reply["itemRefs"]]
+        first_unread = seen[-1] + 1 if seen else query.get("ot", 0) * _MICROSECONDS
+        if (seen and not newest) or any(number >= first_unread for number in newest):
+            raise Unavailable(f"FreshRSS at {self._account.url} listed nothing, though its list has not ended.")
 
     async def _by_ids(self, http: httpx.AsyncClient, query: dict[str, Any], last: int) -> tuple[list[Any], bool]:
         """The entries after `last`, with no cursor. Thousands may share its second, so the list grows as needed."""
@@ -103,6 +121,7 @@ def freshrss_drainer(settings: GraphSettings) -> PageDrainer:
             text=html_text((item.get("summary") or {}).get("content") or ""),
             url=links[0].get("href") or "",
             feed=origin.get("title") or "",
+            feed_id=origin.get("streamId") or "",
             author=(item.get("author") or "").translate(_FULL_WIDTH),
             published=item.get("published"),
             is_research=any(fold(category) in research for category in item.get("categories") or ()),
@@ -113,4 +132,4 @@ def freshrss_drainer(settings: GraphSettings) -> PageDrainer:
     async def ingest_page(store: GraphStore, items: Sequence[Any]) -> Counts:
         return await gate.review(store, items)
 
-    return PageDrainer("freshrss", lambda store, _: ReadingList(account, store.page_size), ingest_page, feed=True)
+    return PageDrainer(_NAME, lambda store, _: ReadingList(account, store), ingest_page, feed=True)

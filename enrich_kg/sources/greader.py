@@ -61,7 +61,7 @@ class Account:
         except httpx.TransportError as error:
             reason = str(error) or type(error).__name__
             raise Unavailable(f"FreshRSS at {self.url} is not answering: {reason}") from error
-        if response.status_code in (429, 502, 503, 504):
+        if response.is_server_error or response.status_code in (408, 429):
             hint = " It does so too while API access is off in its settings." if response.status_code == 503 else ""
             raise Unavailable(f"FreshRSS at {self.url} answered {response.status_code}.{hint}")
         return response
