@@ -45,7 +45,8 @@ class Vector(NamedTuple):
 
     id: str
     hash: str
-    vector: Sequence[float]
+    vector: Sequence[float] | None
+    """None marks the node as one that takes no vector."""
 
 
 @dataclass(slots=True)
@@ -76,7 +77,7 @@ class Batch:
             "nodes": list(nodes.values()),
             "edges": list(edges),
             "remove": list(map(stored_id, self.remove)),
-            "vectors": [vector._asdict() | {"model": embed_model} for vector in self.vectors],
+            "vectors": [v._asdict() | {"model": embed_model if v.vector else None} for v in self.vectors],
             "done": list(map(stored_id, self.done)),
             "expect": {stored_id(key): value for key, value in self.expect.items()},
             "priority": self.priority,

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from enrich_fleet import EnrichError, Job, stage
 from enrich_kg.ingest.extraction import concept_id
-from enrich_kg.ingest.pipeline import embed
 from enrich_kg.routing import whole
 from enrich_kg.store import GraphStore
 from enrich_kg.text import stored_id
@@ -80,7 +79,8 @@ async def answer_query(store: GraphStore, job: Job) -> Answer | dict[str, str]:
     if asked.by == "meaning":
         if not (model := store.settings.embed_model):
             return {"error": "Search by meaning needs EMBED_MODEL on the runners."}
-        (vector,) = await embed(job, [asked.text])
+        with stage("embed"):
+            (vector,) = await job.llm.embed([asked.text])
     with stage("read"):
         if asked.by == "meaning":
             rows = await store.fetch("search_meaning", vector, *scope, model)

@@ -25,6 +25,7 @@ def test_the_public_names():
         "Fleet",
         "Job",
         "Reject",
+        "RowError",
         "Skip",
         "Table",
         "Unavailable",

@@ -6,15 +6,16 @@ costs a few calls. Each write holds only while the document is unchanged.
 
 import asyncio
 import time
-from collections.abc import Sequence
 
-from enrich_fleet import EnrichError, Job, Skip, stage
+from enrich_fleet import EnrichError, Job, RowError, Skip, stage
 from enrich_kg.batch import Batch, Node
+from enrich_kg.ingest.blame import raise_if_pool_fails
 from enrich_kg.ingest.chunks import split
 from enrich_kg.ingest.extraction import extract, normalise
+from enrich_kg.ingest.vectors import embed, text_to_embed
 from enrich_kg.store import Found, GraphStore
 
-_CHUNKS_AT_ONCE, _TEXTS_PER_CALL = 4, 32
+_CHUNKS_AT_ONCE = 4
 # Then the rest goes to a new job, well within the shortest of these lanes' timeouts.
 _BUDGET_S = 120
 _SUPERSEDED = "the document has changed or gone since"
@@ -34,50 +35,51 @@ async def ingest_document(store: GraphStore, job: Job) -> dict[str, int]:
             for n, text in enumerate(texts)
         ]
         stored = await store.has_batch(graph, (chunk.id for chunk in chunks))
-    left = [chunk for chunk in chunks if chunk.id not in stored]
+    # Those before `start` have had their turn. Any that failed come again once the end has been reached.
+    start = job.payload.get("start", 0) if isinstance(job.payload, dict) else 0
+    missing = [n for n, chunk in enumerate(chunks) if chunk.id not in stored]
+    left = sorted(missing, key=lambda n: n < start)
     deadline, failures = time.monotonic() + _BUDGET_S, list[EnrichError]()
     while True:
-        group, left = left[:_CHUNKS_AT_ONCE], left[_CHUNKS_AT_ONCE:]
+        group, left = [chunks[n] for n in left[:_CHUNKS_AT_ONCE]], left[_CHUNKS_AT_ONCE:]
         await _ingest_chunks(store, job, document, group, failures, is_last=not left)
         if not left or time.monotonic() > deadline:
             break
-    if failures:
-        raise failures[0]
-    if left:
-        rest = {"chunks_left": len(left)}
+    still_missing = len(left) + len(failures)
+    if left and (left[0] >= start or still_missing < len(missing)):
+        rest = {"start": left[0] if left[0] >= start else len(chunks), "chunks_left": still_missing}
         job.on_commit(lambda db: store.fleet.enqueue(job.task, job.key, connection=db, priority=2, payload=rest))
-    return {"chunks": len(chunks), "chunks_left": len(left)}
+    elif failures:
+        # A failed call first: the runner may find that it was the pool's fault, and then charges nothing.
+        raise min(failures, key=lambda failure: isinstance(failure, RowError))
+    return {"chunks": len(chunks), "chunks_left": still_missing}
 
 
 async def _ingest_chunks(
     store: GraphStore, job: Job, document: Found, chunks: list[Node], failures: list[EnrichError], *, is_last: bool
 ) -> None:
-    """A bad answer for one chunk joins `failures`, so that the rest of the document is still done."""
+    """A chunk's own fault joins `failures`, so that the rest of the document is still done. An outage is raised."""
     with stage("extract"):
         calls = (extract(job, chunk.title, chunk.text) for chunk in chunks)
         answers = await asyncio.gather(*calls, return_exceptions=True)
-    batch, nodes, outage = Batch(expect={document.id: document.hash or ""}), dict[str, Node](), None
+    batch, nodes = Batch(expect={document.id: document.hash or ""}), dict[str, Node]()
+    errors = [answer for answer in answers if isinstance(answer, BaseException)]
     for chunk, answer in zip(chunks, answers, strict=True):
-        if isinstance(answer, EnrichError):
-            failures.append(answer)
-        elif isinstance(answer, BaseException):
-            outage = outage or answer
-        else:
+        if not isinstance(answer, BaseException):
             concepts, edges = normalise(document.id, answer)
             nodes |= {node.id: node for node in (chunk, *concepts) if node.id not in nodes}
             batch.edges += edges
     batch.nodes = list(nodes.values())
     try:
-        if outage:
-            raise outage
+        failures += await _own_faults(job, errors)
         if store.settings.embed_model:
             vectors = await embed(job, [text_to_embed(node.title, node.text) for node in batch.nodes])
             for node, vector in zip(batch.nodes, vectors, strict=True):
-                node.embedding = vector
+                node.embedding, node.embed = vector, vector is not None
     except Exception:
         # The answers in hand are the costly part, and embed_backfill adds their vectors.
         if await store.batch_update(document.graph, batch) and store.settings.embed_model:
-            await store.fleet.enqueue("embed_backfill", "all", priority=3)
+            await store.enqueue("embed_backfill", "all", priority=3)
         raise
     batch.done = [document.id] if is_last and not failures else []
     with stage("write"):
@@ -85,13 +87,14 @@ async def _ingest_chunks(
             raise Skip(_SUPERSEDED)
 
 
-def text_to_embed(title: str, text: str) -> str:
-    return f"{title[:200]}\n\n{text}".strip() or "(empty)"
-
-
-async def embed(job: Job, texts: Sequence[str]) -> list[list[float]]:
-    vectors = []
-    with stage("embed"):
-        for start in range(0, len(texts), _TEXTS_PER_CALL):
-            vectors += await job.llm.embed(texts[start : start + _TEXTS_PER_CALL])
-    return vectors
+async def _own_faults(job: Job, errors: list[BaseException]) -> list[EnrichError]:
+    """All of them, if each is its chunk's own."""
+    faults = []
+    for error in errors:
+        if not isinstance(error, EnrichError):
+            raise error
+        faults.append(error)
+    if failed_call := next((fault for fault in faults if not isinstance(fault, RowError)), None):
+        with stage("extract"):
+            await raise_if_pool_fails(failed_call, lambda text: extract(job, "", text))
+    return faults
