@@ -10,6 +10,7 @@ from graph import attentive, contents, open_graph, settled, titles
 from rig import until
 
 from enrich_fleet import EnrichError
+from enrich_kg import Batch, Node
 from enrich_kg.drains.sync import sync
 from enrich_kg.ingest.chunks import split
 from enrich_kg.ingest.extraction import Extraction, normalise
@@ -170,6 +171,50 @@ async def test_a_document_past_the_time_budget_goes_on_in_new_jobs(rig, monkeypa
     assert (len(await titles(rig, "chunk")), len(rig.prompts()), await rig.states()) == (14, 14, {"done": 1})
 
 
+async def test_chunks_and_texts_that_always_fail_hold_up_no_others(rig, monkeypatch):
+    async def script(call):
+        if "input" in call.body:
+            refused = any(len(text) > 100 or "Taboo" in text for text in call.body["input"])
+        elif "Part1 " in call.prompt:
+            return completion(call, "no JSON")
+        else:
+            refused = "Part5 " in call.prompt
+        return failure(400, "maximum context length exceeded") if refused else await attentive(call)
+
+    rig.model.script = script
+    app = "enrich_kg.ingest.pipeline._BUDGET_S = 0"
+    async with open_graph(rig, monkeypatch, app, KG_CHUNK_CHARS=200, EMBED_MODEL="embed") as store:
+        parts = (f"Part{n} is in {'Taboo' if n == 9 else 'Book'}. " + "la " * 50 for n in range(14))
+        await ingest_text(store, "book", "\n\n".join(parts))
+        texts = {"short": "otter", "long": "otter " * 100, "taboo": "Taboo"}
+        await store.batch_update("g", Batch([Node(name, "note", name, text) for name, text in texts.items()]))
+        await store.fleet.enqueue("embed_backfill", "all")
+        rig.fleet()
+        await settled(rig)
+    assert await rig.ledger("task, state, cause") == [
+        ("document", "dead", "context_overflow"),
+        ("embed_backfill", "done", None),
+    ]
+    assert (len(await titles(rig, "chunk")), await rig.charged()) == (12, 1)
+    without = "SELECT id, embed_model FROM enrich.kg_nodes WHERE embedding IS NULL AND kind <> 'document' ORDER BY 1"
+    assert await rig.rows(without) == [("chunk:9:text:book", None), ("concept:taboo", None), ("taboo", None)]
+
+
+async def test_an_outage_stops_a_document_at_once_and_an_earlier_bad_answer_is_not_charged(rig, monkeypatch):
+    async def script(call):
+        if "Part0 " in call.prompt:
+            return completion(call, "no JSON")
+        return await attentive(call) if any(f"Part{n} " in call.prompt for n in (1, 2, 3)) else failure(503)
+
+    rig.model.script = script
+    async with open_graph(rig, monkeypatch, KG_CHUNK_CHARS=200) as store:
+        await ingest_text(store, "book", "\n\n".join(f"Part{n} is in Book. " + "la " * 50 for n in range(14)))
+        rig.fleet()
+        await until(lambda: rig.ledger("1", "started_at IS NOT NULL AND state <> 'running'"))
+    assert (len(await titles(rig, "chunk")), await rig.charged()) == (3, 0)
+    assert not any("Part8 " in prompt for prompt in rig.prompts())
+
+
 @pytest.mark.parametrize("gap", ["", " ", ". ", "\n", "\n\n"])
 def test_chunks_hold_all_of_a_long_text(gap):
     text = gap.join(f"é{n}" for n in range(25_000))
@@ -211,6 +256,9 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
         "binary.txt": (b"abcde\0\1\2", "NUL"),
         "huge.txt": (b"x" * (DOCUMENT_BYTES + 1), "over the limit"),
         "really-a-pdf.txt": (b"%PDF-1.7", "PDF"),
+        "paper.pdf": (b"%PDF-1.7", "known kinds"),
+        "letter.DOCX": (b"PK", "known kinds"),
+        "id_key": (b"no suffix", "known kinds"),
     }
     unread = {"photo.jpg": "x", ".hidden/a.md": "x", "._clean.md": "x"}
     folder = write(rig.folder / "saved", files | unread | {name: data for name, (data, _) in bad.items()})
@@ -229,7 +277,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             with pytest.raises(EnrichError, match=message):
                 await ingest(store, str(folder / target))
         ran = await rig.run("kg", "ingest", folder)
-        assert (ran.code, "6 of 27 files could not be read" in ran.err) == (1, True)
+        assert (ran.code, "9 of 30 files could not be read" in ran.err) == (1, True)
         shutil.rmtree(folder)
         assert "Mount it" in (await sync(store, "folder")).error
 
@@ -238,6 +286,7 @@ async def test_a_repository_gives_files_definitions_and_imports(rig, monkeypatch
     rig.model.script = attentive
     files = {
         ".git/HEAD": "",
+        ".env": "",
         ".gitignore": "build/\n*.local.py\n",
         "build/out.py": "",
         "src/shop/keys.local.py": "",

@@ -9,7 +9,14 @@ from loadtest.processes import COMMAND
 
 async def test_a_real_client_calls_every_tool(rig, monkeypatch):
     rig.model.script = attentive
-    (rig.folder / "note.md").write_text("Otter eats Crab.")
+    home = rig.folder / "started here"
+    (home / ".private").mkdir(parents=True)
+    (home / "note.md").write_text("Otter eats Crab.")
+    (home / "link.md").symlink_to(rig.folder / "outside.md")
+    refused = {"../outside.md": "is outside", "link.md": "is outside", ".env": "hidden", ".private/a.md": "hidden"}
+    refused |= {"id_key": "known kinds"}
+    for name in refused:
+        (home / name).write_text("Key opens Door.")
     called = set()
 
     async def call(tool, fails=False, **arguments):
@@ -20,7 +27,8 @@ async def test_a_real_client_calls_every_tool(rig, monkeypatch):
 
     async with FreshRSS(120) as feed, open_graph(rig, monkeypatch, **feed.settings(), KG_SYNC_INTERVAL_S=900) as store:
         rig.fleet()
-        server = StdioServerParameters(command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=rig._env({"ENRICH_APP": ""}))
+        env = rig._env({"ENRICH_APP": ""})
+        server = StdioServerParameters(command=COMMAND[0], args=[*COMMAND[1:], "mcp"], env=env, cwd=home)
         with (rig.folder / "mcp.log").open("w") as log:
             async with Client(stdio_client(server, log)) as client:
                 tools = (await client.list_tools()).tools
@@ -31,7 +39,10 @@ async def test_a_real_client_calls_every_tool(rig, monkeypatch):
                 assert (await call("source_drain", action="status", drain_id=drain_id))["items_seen"] == 120
                 assert [source["name"] for source in (await call("source_drain"))["sources"]] == ["freshrss"]
                 assert (await call("source_sync", source="all"))["counts"]["ingested"] == 0
-                assert (await call("graph_ingest", target=str(rig.folder / "note.md")))["counts"]["ingested"] == 1
+                assert (await call("graph_ingest", target=str(home / "note.md")))["counts"]["ingested"] == 1
+                for target, reason in (refused | {".private": "hidden", "..": "outside"}).items():
+                    assert reason in await call("graph_ingest", fails=True, target=target)
+                assert "outside" in await call("graph_ingest", fails=True, target="..", code=True)
                 await settled(rig)
                 hits = (await call("graph_query", text="otter", by="neighbours", kind="concept"))["hits"]
                 assert [(hit["relation"], hit["title"]) for hit in hits] == [("eats", "Crab")]

@@ -4,6 +4,7 @@ Its name, its docstring and its annotations are what the client sees.
 """
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, Literal
 
 from mcp.types import ToolAnnotations
@@ -19,7 +20,8 @@ from enrich_fleet.why import Why, why
 from enrich_kg.drains.controls import Drain, Sources, drain_status, list_sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
-from enrich_kg.ingest.submit import Ingested, ingest
+from enrich_kg.ingest.roots import confined
+from enrich_kg.ingest.submit import Ingested, ingest, is_url
 from enrich_kg.search import Answer, By, Graphs, list_graphs, make_query, query
 
 Tool = Callable[..., Awaitable[Any]]
@@ -72,6 +74,7 @@ async def graph_ingest(
     since: str | None = None,
 ) -> Ingested | ProfileReport:
     """ingest: add `target`, a URL or the path of a file, a folder or (with `code`) a repository.
+    A path must be in the server's working folder, or in KG_INGEST_ROOTS if that is set, and not hidden.
 
     profile: where the time and tokens of ingestion went, by stage, `since` an age such as 15m or 2h.
     """
@@ -79,7 +82,12 @@ async def graph_ingest(
         return await profile(backend.database, group_by, since)
     if not target:
         raise EnrichError("The action ingest needs a target: a URL or a path.")
-    return await ingest(await open_graph(backend.database), target, graph, code)
+    store = await open_graph(backend.database)
+    if not is_url(target):
+        # The client's model reads foreign text, which may tell it what to ask for. Some clients start servers in /.
+        here = Path.cwd()
+        target = str(confined(target, store.settings.kg_ingest_roots or ([] if here == here.parent else [here])))
+    return await ingest(store, target, graph, code)
 
 
 @tool()

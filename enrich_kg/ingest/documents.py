@@ -10,7 +10,7 @@ from typing import Any
 from enrich_fleet import stage
 from enrich_kg.batch import Batch, Node
 from enrich_kg.drains.drainers import Counts
-from enrich_kg.ingest.files import HTML, read_bytes, read_content
+from enrich_kg.ingest.files import read_document
 from enrich_kg.store import GraphStore
 from enrich_kg.text import digest
 
@@ -64,7 +64,7 @@ def _read_some(paths: Iterator[Path], root: Path | None, counts: Counts) -> list
     for path in paths:
         name = str(path.relative_to(root) if root else path)
         try:
-            title, text = read_content(read_bytes(path), path.suffix.lower() in HTML)
+            title, text = read_document(path)
         except ValueError as error:
             counts.fail(f"{name}: {error}")
             continue

@@ -14,13 +14,25 @@ from enrich_kg.ingest.html import page_text, parse
 DOCUMENT_BYTES = 10_000_000
 HTML = (".html", ".htm", ".xhtml")
 SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *HTML)
+# Pictures, sound, video, and what comes with a saved web page. Nobody expects their text in the graph.
+_ASSET_SUFFIXES = """.png .jpg .jpeg .gif .webp .avif .heic .svg .ico .bmp .tif .tiff .mp3 .m4a .wav .ogg .flac .mp4
+.mov .mkv .webm .avi .css .js .woff .woff2 .ttf .otf"""
+_ASSETS = set(_ASSET_SUFFIXES.split())
 _NOT_CONTENT = ("node_modules", "__pycache__", "__MACOSX", "site-packages")
 # Space at a line's end, and the colour codes in a saved terminal session.
 _INVISIBLE = re.compile(r"(?<![ \t])[ \t]++$|\x1b\[[0-9;]*m", re.MULTILINE)
 
 
-def is_document(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES or path.is_dir()
+def may_hold_text(path: Path) -> bool:
+    """Such a file in a folder is either read, or named with the reason why not."""
+    return path.suffix.lower() not in _ASSETS or path.is_dir()
+
+
+def read_document(path: Path) -> tuple[str | None, str]:
+    # A key or a password file often has no suffix, so nothing is read on a guess.
+    if path.suffix.lower() not in SUFFIXES and not path.is_dir():
+        raise ValueError(f"the known kinds of file are {' '.join(SUFFIXES)}; for a folder of source code, pass --code")
+    return read_content(read_bytes(path), path.suffix.lower() in HTML)
 
 
 def walk(

@@ -14,7 +14,7 @@ from enrich_kg.batch import Batch, Node
 from enrich_kg.drains.drainers import Counts
 from enrich_kg.ingest.codebase import REPOSITORY
 from enrich_kg.ingest.documents import Document, add_documents, add_files
-from enrich_kg.ingest.files import DOCUMENT_BYTES, SUFFIXES, is_document, read_content, walk
+from enrich_kg.ingest.files import DOCUMENT_BYTES, SUFFIXES, may_hold_text, read_content, walk
 from enrich_kg.ingest.web import parse_url
 from enrich_kg.routing import whole
 from enrich_kg.store import GraphStore
@@ -49,18 +49,18 @@ async def ingest(
             raise EnrichError("A repository must be a local folder. Clone it first.")
         graph, since = whole(graph or "src:web"), await _now(store)
         key = f"{graph} {parse_url(target.strip())}"
-        await store.fleet.enqueue("content_url", key)
+        await store.enqueue("content_url", key)
         return await _outcome(store, Ingested(graph=graph, task="content_url", status="queued"), key, since, wait_s)
     if not target or "\0" in target or not (path := Path(target).expanduser().resolve()).exists():
         raise EnrichError(f"{target!r:.200} is no file or folder here. A URL starts with http:// or https://.")
     if code or (code is None and (path / ".git").exists()):
         return await _ingest_repository(store, path, graph, wait_s)
     graph = whole(graph or "src:files")
-    if not path.is_dir() and not (path.is_file() and (is_document(path) or not path.suffix)):
-        raise EnrichError(f"{path} cannot be read: the known kinds of file are {' '.join(SUFFIXES)}.")
+    if not (path.is_dir() or path.is_file()):
+        raise EnrichError(f"{path} is neither a plain file nor a folder.")
     async with store.fleet.profile("ingest"):
         counts = await add_files(
-            store, graph, filter(is_document, walk(path)) if path.is_dir() else [path], requeue=True
+            store, graph, filter(may_hold_text, walk(path)) if path.is_dir() else [path], requeue=True
         )
     if not counts.items:
         raise EnrichError(f"{path} has no {' '.join(SUFFIXES)} files. For source code, pass --code.")
