@@ -27,6 +27,7 @@ class Batcher(Generic[T, R]):
         return future
 
     async def _drain(self) -> None:
+        await asyncio.sleep(0)  # a freed slot's next call goes out first, since waking Postgres can cost us the core
         while self._waiting:
             batch, self._waiting = self._waiting[:_MOST], self._waiting[_MOST:]
             try:

@@ -1,7 +1,6 @@
 """Every call that a job makes goes through here: past the holds, under a permit, and into the evidence."""
 
 import asyncio
-import functools
 import time
 from typing import Any
 from uuid import UUID
@@ -92,39 +91,46 @@ class Pool:
 
     async def send(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
         """A call whose handler stops waiting runs on, under its permit: a proxy would not end it if we hung up."""
-        route.open += 1
-        self._calls.add(call := asyncio.create_task(self._call(route, shape, content, within_s)))
-        call.add_done_callback(functools.partial(self._ended, route))
-        return await asyncio.shield(call)
+        call = self._call(route, shape, content, within_s)
+        if route.task.shape:  # our own handler never stops waiting, and a task between two calls idles the slot
+            return await call
+        self._calls.add(running := asyncio.create_task(call))
+        running.add_done_callback(self._ended)
+        return await asyncio.shield(running)
+
+    def _ended(self, call: asyncio.Task[Reply]) -> None:
+        self._calls.discard(call)
+        if not call.cancelled():
+            call.exception()  # nobody may be left to ask
 
     def cut_calls(self) -> None:
         for call in self._calls:
-            call.cancel()
+            # After its first step, or it would never reach the line that releases its permit.
+            asyncio.get_running_loop().call_soon(call.cancel)
 
     async def _call(self, route: Route, shape: Shape, content: list[Any], within_s: float) -> Reply:
         task, started_at, revision = route.task, time.monotonic(), self._lease.view.pool.revision
+        route.open += 1
+        keep_permit_s = _CLOSING_S
         try:
             reply = await self._gateway.send(task.name, task.lane, shape, content, within_s)
+            keep_permit_s = 0
         except CallFailed as fault:
             metrics.called(task, fault.sign.value, time.monotonic() - started_at, None)
+            if fault.raw_reply is not None:
+                # A refusal is instant, so the slot would draw dozens more before the fleet has shrunk.
+                keep_permit_s = self._settings.probe_s / 10 if fault.sign is Sign.OVERLOADED else 0
             raise Failed(route, fault, self._weigh(route, shape, fault, started_at, revision)) from fault
+        finally:
+            if keep_permit_s:
+                asyncio.get_running_loop().call_later(keep_permit_s, self._release, route)
+            else:
+                self._release(route)
         route.shape = shape
         route.succeeded(started_at)
         self._prober.model_answered_at[shape.model] = started_at
         metrics.called(task, "ok", reply.seconds, reply)
         return reply
-
-    def _ended(self, route: Route, call: asyncio.Task[Reply]) -> None:
-        self._calls.discard(call)
-        error = asyncio.CancelledError() if call.cancelled() else call.exception()
-        fault = error.fault if isinstance(error, Failed) else None
-        if fault and fault.sign is Sign.OVERLOADED:
-            # A refusal is instant, so the slot would draw dozens more before the fleet has shrunk.
-            asyncio.get_running_loop().call_later(self._settings.probe_s / 10, self._release, route)
-        elif error and not (fault and fault.raw_reply is not None):
-            asyncio.get_running_loop().call_later(_CLOSING_S, self._release, route)
-        else:
-            self._release(route)
 
     def _release(self, route: Route) -> None:
         route.open -= 1
