@@ -23,7 +23,10 @@ async def test_a_real_client_calls_every_tool(rig, monkeypatch):
         called.add(tool)
         result = await client.call_tool(tool, arguments)
         assert result.is_error == fails, result.content
-        return result.content[0].text if fails else result.structured_content.get("result", result.structured_content)
+        if fails:
+            return result.content[0].text
+        answer = result.structured_content
+        return answer["result"] if list(answer) == ["result"] else answer  # the SDK wraps a union
 
     async with FreshRSS(120) as feed, open_graph(rig, monkeypatch, **feed.settings(), KG_SYNC_INTERVAL_S=900) as store:
         rig.fleet()
