@@ -62,14 +62,14 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False,
 ) -> None:
-    pass
+    if context.invoked_subcommand in ("status", "why", "profile"):
+        gc.disable()  # they end within a second, most of which is imports
 
 
 def main() -> None:
-    # The default of 700 has the collector walk every import, and every job in flight, over and over.
-    gc.set_threshold(20_000)
     atexit.register(gc.freeze)
     try:
         app(prog_name="enrich")

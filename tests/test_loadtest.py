@@ -144,7 +144,7 @@ async def test_on_deployed_runners_it_goes_ahead_of_a_backlog_inside_the_cap(rig
     assert report["production"]["finished_before"]
     own = [call for call in rig.model.calls if call.headers["x-gpumon-task"] == "__loadtest__"]
     at_once = max(sum(other.started_at <= call.started_at < other.ended_at for other in own) for call in own)
-    assert (len(own), at_once) == (43, report["plan"]["borrowed"])
+    assert (len(own), at_once) == (45, report["plan"]["borrowed"])
 
 
 async def test_a_sleeping_handler_holds_a_permit(rig):

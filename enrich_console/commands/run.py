@@ -19,6 +19,7 @@ StopWithStdin = Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)]
 def serve(name: str, service: Callable[["asyncio.Event"], Coroutine[Any, Any, None]], with_stdin: bool = False) -> None:
     """Run a service until SIGTERM or Ctrl-C."""
     import asyncio
+    import gc
     import signal
 
     import uvloop
@@ -39,6 +40,7 @@ def serve(name: str, service: Callable[["asyncio.Event"], Coroutine[Any, Any, No
         await service(stop)
 
     configure_logs(name)
+    gc.freeze()  # what is imported stays, and need not be walked again and again
     uvloop.run(run())
 
 

@@ -31,7 +31,7 @@ from loadtest.load.sampler import Sampler
 from loadtest.load.throwaway import Throwaway
 from loadtest.load.verdict import judge, turnover_s
 
-_TRIAL_CALLS = 3
+_TRIAL_CALLS = 5
 _MOST_OWN_RUNNERS = 6
 _LOOK_AGAIN_S = 0.1
 _SHORTEST_GAP_S = 0.02
@@ -123,7 +123,7 @@ class Trial:
             raise EnrichError("Stopped before the test had begun.")
 
     async def _time_a_call(self) -> float:
-        """Through the runners, one call at a time. The median, since a first call may have to load the model."""
+        """Through the runners, one call at a time. The second slowest, since the first may have to load the model."""
         self._progress(f"Timing {_TRIAL_CALLS} calls.")
         await self._throwaway.borrow(1, 0)
         await self._offer([f"trial-{number}" for number in range(_TRIAL_CALLS)])
@@ -138,7 +138,7 @@ class Trial:
                 raise EnrichError(f"The trial calls failed: {problem or 'no answer came; see `enrich status`'}")
             await self._pause()
         await self._throwaway.clear_rows()
-        return float(statistics.median(row["handler_s"] for row in results))
+        return float(sorted(row["handler_s"] for row in results)[-2])
 
     async def _offer(self, keys: list[str]) -> None:
         payload = orjson.dumps({"llm": self._asked.llm, "latency_ms": self._latency_ms}).decode()

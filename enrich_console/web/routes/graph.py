@@ -1,7 +1,6 @@
 """The knowledge graph: sources, drains, ingest and queries."""
 
 from collections.abc import AsyncIterator
-from pathlib import Path
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -10,10 +9,12 @@ from pydantic import Field, model_validator
 from enrich_console.graph import open_graph, register_sources
 from enrich_console.web.backend import Backend, Connected
 from enrich_console.web.bodies import Body
+from enrich_fleet.errors import EnrichError
 from enrich_kg.drains import controls
 from enrich_kg.drains.controls import Drain, NotFound, Sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
+from enrich_kg.ingest.roots import confined
 from enrich_kg.ingest.submit import WAIT_S, Ingested, ingest, ingest_text, is_url
 from enrich_kg.search import Answer, Graphs, Query, list_graphs, query
 from enrich_kg.store import GraphStore, NotInstalled
@@ -107,10 +108,10 @@ async def ingest_into_graph(store: Graph, body: Ingest) -> Ingested:
     if body.target is None:
         return await ingest_text(store, body.name or "", body.text or "", body.graph)
     if not is_url(body.target):
-        # What is ingested can be queried, so this would otherwise read out any of the console's files.
-        path = Path(body.target).resolve()
-        if not any(path.is_relative_to(root.resolve()) for root in store.settings.kg_ingest_roots):
-            raise HTTPException(403, "That path is not under KG_INGEST_ROOTS. Set it on the console, or send the text.")
+        try:
+            path = confined(body.target, store.settings.kg_ingest_roots)
+        except EnrichError as error:
+            raise HTTPException(403, str(error)) from error
         return await ingest(store, str(path), body.graph, body.code, body.wait_s)
     return await ingest(store, body.target, body.graph, body.code, body.wait_s)
 
