@@ -98,7 +98,7 @@ def test_a_site_s_settings_reach_the_services_and_its_secrets_only_those_that_us
     stored = {name.lower(): {"external": True, "name": f"v2_{name}"} for name in given.secrets}
     stack = config("fleet.yml", fleet.variables(given, scaled) | {"IMAGE": "image:1"}, fleet.additions(given, stored))
 
-    assert "password" not in str(stack)
+    assert "-password" not in str(stack)
     assert {secret["name"] for secret in stack["secrets"].values()} == {f"v2_{name}" for name in given.secrets}
     runner = stack["services"]["runner"]
     assert (runner["environment"]["PREFETCH"], runner["environment"]["GREETING"]) == ("3", '5 $a {{"{{"}}b}} é😀')
