@@ -106,7 +106,7 @@ def test_a_site_s_settings_reach_the_services_and_its_secrets_only_those_that_us
     replicas = {name: service["deploy"]["replicas"] for name, service in stack["services"].items()}
     assert replicas == {"scheduler": 2, "runner": 5, "dlq-replay": 7, "console": 1}
     mounted = {name: {secret["source"] for secret in each["secrets"]} for name, each in stack["services"].items()}
-    assert mounted["scheduler"] == {"database_url", "amqp_url", "own_key"}
+    assert mounted["scheduler"] == {"database_url", "amqp_url", "own_key", "freshrss_api_password"}
     assert mounted["runner"] == mounted["scheduler"] | {"llm_url", "llm_api_key"}
     assert mounted["console"] == mounted["runner"] | {"console_token"}
     # So that its `try` and `doctor` see the app and the model as a runner does.
