@@ -37,12 +37,15 @@ class Profiler(Loop):
 
     async def _flush(self) -> None:
         await self.brakes.save()
-        # The batch is kept until it is known to be saved. Its ids make a second write harmless.
-        for _ in range(2 if self._unsaved else 1):
-            self._unsaved = self._unsaved or self._collector.take()
-            if self._unsaved:
-                await self._database.write(SQL["save_summaries"], *self._unsaved)
-                self._unsaved = []
+        await self._write_unsaved()
+        self._unsaved = self._collector.take()
+        await self._write_unsaved()
+
+    async def _write_unsaved(self) -> None:
+        """A batch is kept until it is known to be saved. Its ids make a second write harmless."""
+        if self._unsaved:
+            await self._database.write(SQL["save_summaries"], *self._unsaved)
+            self._unsaved = []
 
     async def __aexit__(self, *_: object) -> None:
         await super().__aexit__()

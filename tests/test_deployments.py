@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import shutil
 
 import httpx
 import psutil
-import pytest
+from pooler import behind_pgbouncer, needs_pgbouncer
 from rig import THREE_TASKS, open_rig, until
 
-from enrich_console.local.daemon import Daemon, accepts, free_port
 from enrich_console.local.rabbitmq import RabbitMQ
 from enrich_console.local.services import scratch_folder, scratch_services
 
@@ -61,32 +59,20 @@ async def test_a_three_node_cluster_loses_a_node_mid_run(tmp_path):
             assert len(rig.prompts()) == 1000
 
 
-@pytest.mark.skipif(not shutil.which("pgbouncer", path="/usr/sbin:/usr/bin:/usr/local/bin"), reason="needs pgbouncer")
+@needs_pgbouncer
 async def test_pgbouncer_in_transaction_mode(rig):
-    direct, port = httpx.URL(rig.database_url), free_port()
-    with scratch_folder() as folder:
-        daemon = Daemon(folder / "pgbouncer")
-        users = daemon.write("users", f'"{direct.username}" "{direct.password}"\n')
-        config = f"""[databases]\n* = host={direct.host} port={direct.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1
-listen_port = {port}\nunix_socket_dir =\npool_mode = transaction\ndefault_pool_size = 4
-auth_type = scram-sha-256\nauth_file = {users}\n"""
-        program = shutil.which("pgbouncer", path="/usr/sbin:/usr/bin:/usr/local/bin")
-        daemon.start([program, daemon.write("pgbouncer.ini", config)], {}, lambda: accepts(port))
-        try:
-            rig.set(DATABASE_URL=rig.database_url.replace(f"{direct.host}:{direct.port}", f"127.0.0.1:{port}"))
-            rig.app(
-                THREE_TASKS
-                + """
+    with behind_pgbouncer(rig):
+        rig.app(
+            THREE_TASKS
+            + """
 @fleet.task("hooked", source=docs)
 async def hooked(job):
     job.on_commit(lambda db: db.execute("UPDATE docs SET views = views + 1 WHERE id = $1", job.row["id"]))
 """
-            )
-            await rig.docs(100)
-            rig.model.latency_s = 0.05
-            await rig.cli("up", "--replicas", 3, "--until-idle", LEASE_S=30)
-        finally:
-            daemon.stop()
+        )
+        await rig.docs(100)
+        rig.model.latency_s = 0.05
+        await rig.cli("up", "--replicas", 3, "--until-idle", LEASE_S=30)
     assert await rig.states() == {"done": 400}
     assert (len(rig.prompts()), rig.model.peak, await rig.value("SELECT sum(views) FROM docs")) == (300, 8, 100)
 

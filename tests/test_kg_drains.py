@@ -2,22 +2,18 @@
 
 import asyncio
 import re
-import shutil
 
-import httpx
 import pytest
 from graph import attentive, contents, open_graph, settled, stopped, titles, watermark
+from pooler import behind_pgbouncer, needs_pgbouncer
 from rig import until
 
-from enrich_console.local.daemon import Daemon, accepts, free_port
-from enrich_console.local.services import scratch_folder
 from enrich_fleet import EnrichError
 from enrich_kg.drains.controls import cancel_drain, drain_status, resume_drain, start_drain
 from enrich_kg.drains.sync import sync
 from loadtest.graph.freshrss_server import FreshRSS
 from loadtest.model_server import failure
 
-PGBOUNCER = shutil.which("pgbouncer", path="/usr/sbin:/usr/bin:/usr/local/bin")
 # The numbers below 50. A file named after a fault, with a checkpoint in it, plants that fault at that page.
 NUMBERS = """
 from pathlib import Path
@@ -227,24 +223,14 @@ async def test_schedules_run_deltas_and_a_long_one_goes_on_as_a_drain(rig, monke
         ]
 
 
-@pytest.mark.skipif(not PGBOUNCER, reason="needs pgbouncer")
+@needs_pgbouncer
 async def test_the_graph_works_through_pgbouncer_in_transaction_mode(rig, monkeypatch):
-    direct, port = httpx.URL(rig.database_url), free_port()
-    with scratch_folder() as folder:
-        daemon = Daemon(folder / "pgbouncer")
-        users = daemon.write("users", f'"{direct.username}" "{direct.password}"\n')
-        config = f"""[databases]\n* = host={direct.host} port={direct.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1
-listen_port = {port}\nunix_socket_dir =\npool_mode = transaction\ndefault_pool_size = 4
-auth_type = scram-sha-256\nauth_file = {users}\n"""
-        daemon.start([PGBOUNCER, daemon.write("pgbouncer.ini", config)], {}, lambda: accepts(port))
-        rig.set(DATABASE_URL=direct.copy_with(host="127.0.0.1", port=port), KG_SHARDS=4, KG_INGEST_SHARD_FANOUT=1)
-        try:
-            async with FreshRSS(250) as feed, open_graph(rig, monkeypatch, **feed.settings(), EMBED_MODEL="e") as store:
-                rig.fleet()
-                assert figures(await stopped(store, await start(store, "freshrss"))) == ("completed", 3, 250, 91)
-                await settled(rig)
-                assert len((await rig.cli("kg", "query", "anything", "--by", "meaning"))["hits"]) == 10
-        finally:
-            daemon.stop()
+    rig.set(KG_SHARDS=4, KG_INGEST_SHARD_FANOUT=1)
+    with behind_pgbouncer(rig):
+        async with FreshRSS(250) as feed, open_graph(rig, monkeypatch, **feed.settings(), EMBED_MODEL="e") as store:
+            rig.fleet()
+            assert figures(await stopped(store, await start(store, "freshrss"))) == ("completed", 3, 250, 91)
+            await settled(rig)
+            assert len((await rig.cli("kg", "query", "anything", "--by", "meaning"))["hits"]) == 10
     assert await rig.rows("SELECT count(DISTINCT shard), count(pending) FROM enrich.kg_nodes") == [(4, 0)]
     assert await rig.value("SELECT count(*) FROM enrich.attempts") == 0
