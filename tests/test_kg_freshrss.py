@@ -13,7 +13,7 @@ from enrich_fleet import EnrichError, Unavailable
 from enrich_kg.drains.drainers import drainers
 from enrich_kg.drains.pages import run_page
 from enrich_kg.drains.sync import sync
-from enrich_kg.gate.identity import link_keys
+from enrich_kg.gate.identity import link_key
 from enrich_kg.gate.topics import load_topics
 from loadtest.graph.freshrss_server import FIRST_ID, PASSWORD, USER, FreshRSS, entry, made_up
 from loadtest.graph.wire import CountingLink
@@ -243,20 +243,75 @@ async def test_bad_items_do_not_block_their_page(rig, feed, store):
     assert (counts.failed, len(counts.problems), await titles(rig, "article")) == (3, 3, names([0, 4]))
 
 
-async def test_one_article_by_two_ways_is_stored_once(rig, feed, store):
-    feed.put(
-        story(0, url="https://www.news.example/a/?utm_source=rss#top"),
-        story(1, url="http://NEWS.example/a", feed="Other"),
-        story(2, MARGINAL, url="https://arxiv.org/abs/2401.01234v1"),
-        story(3, MARGINAL, url="https://arxiv.org/abs/2402.00001"),
-        story(4, "A paper.", "Research", url="https://arxiv.org/pdf/2402.00001v3.pdf", feed="arXiv"),
-        story(5, "A paper.", "Research", url="https://arxiv.org/pdf/2401.01234v2", feed="arXiv"),
-        *(story(n, url="https://app.example/changelog#v" + str(n)) for n in (6, 7)),
-        *(story(n, url="https://podcast.example/", feed=str(n)) for n in (8, 9)),
-    )
+async def test_a_page_of_which_nothing_can_be_read_keeps_the_watermark(rig, feed, store):
+    feed.put(*(story(n) | {"summary": "of another shape"} for n in range(3)))
+    assert "failed on every item" in (await sync(store, "freshrss")).error
+    assert await watermark(rig, "freshrss") is None
+
+
+def post(n, feed, title, text, url="https://status.example/history", *labels):
+    return story(n, text, *labels, url=url, feed=feed) | {"title": title}
+
+
+async def stored(rig):
+    return await rig.rows("SELECT title, text FROM enrich.kg_nodes ORDER BY id")
+
+
+@pytest.mark.parametrize("one_page", [True, False])
+async def test_items_that_share_a_link_are_kept_though_another_feed_stored_it_first(rig, feed, store, one_page):
+    items = [
+        ("Other", "LLM outage", "Zone 1"),
+        ("Status", "LLM outage", "Zone 12"),
+        ("Status", "LLM outage", "Zone 12 is back"),
+        ("Status", "LLM upgrade", "Zone 1"),
+        ("Status", "Database outage", "Zone 1"),
+    ]
+    copies = [("Mirror", title, text) for _, title, text in items]
+    for n, item in enumerate(items + copies):
+        feed.put(post(n, *item))
+        if not one_page:
+            await sync(store, "freshrss")
     for _ in range(2):
         await sync(store, "freshrss", "full")
-        assert await titles(rig, "article", "stub") == names([0, 4, 5, 6, 7, 8, 9])
+        assert await stored(rig) == [(title, text) for _, title, text in items]
+
+
+async def test_a_stub_does_not_give_way_to_another_article_at_its_link(rig, feed, store):
+    feed.put(post(0, "Other", "Our status page", "On a database."), post(1, "Status", "Outage", "The LLM is down."))
+    await sync(store, "freshrss")
+    assert (await titles(rig, "stub"), await titles(rig, "article")) == (["Our status page"], ["Outage"])
+
+
+@pytest.mark.parametrize("one_page", [True, False])
+async def test_one_article_by_two_ways_is_stored_once_at_its_fullest(rig, feed, store, one_page):
+    whole, abstract = "An LLM wrote this. " * 30 + "The end.", "We prove a bound. " * 30 + "It is tight."
+    items = [
+        ("News", "Tracked", whole, "https://www.news.example/a/?utm_source=rss#top"),
+        ("Other", "TRACKED", whole, "http://NEWS.example/a"),
+        ("Teasers", "Tracked", "An LLM wro […]", "https://news.example/a"),
+        ("Teasers", "Teased", "An LLM wrote...", "https://podcast.example/"),
+        ("News", "Teased", whole, "https://podcast.example"),
+        ("Links", "A database bound", "Comments", "https://arxiv.org/abs/2401.01234v1"),
+        ("cs.DB", "A database bound", f"New: {abstract}", "https://arxiv.org/pdf/2401.01234v2.pdf", "Research"),
+        ("cs.DS", "A database bound", f"Cross: {abstract}", "https://arxiv.org/abs/2401.01234", "Research"),
+        ("Blog", "Why I doubt it", "An LLM could.", "https://arxiv.org/abs/2401.01234"),
+    ]
+    for n, item in enumerate(items):
+        feed.put(post(n, *item))
+        if not one_page:
+            await sync(store, "freshrss")
+    await sync(store, "freshrss", "full")
+    assert await stored(rig) == [items[n][1:3] for n in (0, 4, 6, 8)]
+    before = await contents(rig)
+    assert ((await sync(store, "freshrss", "full")).counts.ingested, await contents(rig)) == (0, before)
+
+
+async def test_a_copy_is_kept_when_the_same_page_withdraws_its_original(rig, feed, store):
+    feed.put(post(0, "News", "Story", "An LLM."))
+    await sync(store, "freshrss")
+    feed.put(post(0, "News", "Story", "Withdrawn."), post(1, "Other", "Story", "An LLM."))
+    await sync(store, "freshrss")
+    assert await stored(rig) == [("Story", "An LLM.")]
 
 
 async def test_items_that_share_a_link_stay_apart_under_one_title_and_a_renamed_feed(rig, feed, store):
@@ -339,5 +394,5 @@ def test_topics_match_whole_words_once(tmp_path):
 
 def test_links_that_differ_in_what_matters_stay_apart():
     urls = "https://a.example/p?id=1", "https://a.example/p?id=2", "https://a.example/P?id=1", "https://a.example/#/p"
-    assert len({key for url in urls for key in link_keys(url)}) == 4
-    assert link_keys("https://arxiv.org/abs/hep-th/9901001v2")[1] == "arxiv:hep-th/9901001"
+    assert len(set(map(link_key, urls))) == 4
+    assert link_key("https://arxiv.org/abs/hep-th/9901001v2") == "arxiv:hep-th/9901001"

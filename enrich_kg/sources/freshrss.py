@@ -5,13 +5,12 @@ drops an unseen one. So each request starts one entry early, and a reply without
 A listing that fails may be a 200 with no items, so an empty one ends a sync only if the newest id agrees.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import httpx
 
 from enrich_fleet import Reject, Unavailable
-from enrich_kg.drains.drainers import Counts, Page, PageDrainer
+from enrich_kg.drains.drainers import Page, PageDrainer
 from enrich_kg.drains.pages import from_json
 from enrich_kg.gate.gate import Article, Gate
 from enrich_kg.gate.topics import load_topics
@@ -128,8 +127,4 @@ def freshrss_drainer(settings: GraphSettings) -> PageDrainer:
         )
 
     gate = Gate("src:freshrss", article, load_topics(settings.kg_topics), settings.freshrss_use_novelty)
-
-    async def ingest_page(store: GraphStore, items: Sequence[Any]) -> Counts:
-        return await gate.review(store, items)
-
-    return PageDrainer(_NAME, lambda store, _: ReadingList(account, store), ingest_page, feed=True)
+    return PageDrainer(_NAME, lambda store, _: ReadingList(account, store), gate.review, feed=True)
