@@ -1,5 +1,6 @@
 """Queries: by text, by meaning, and for a node's neighbours."""
 
+import re
 from typing import Any, Literal
 
 import orjson
@@ -87,7 +88,7 @@ async def answer_query(store: GraphStore, job: Job) -> Answer | dict[str, str]:
         elif asked.by == "text":
             rows = await store.fetch("search_text", asked.text, *scope, False)
             # A question has words that no answer has. One who quotes or excludes words means just that.
-            if not rows and '"' not in asked.text and " -" not in asked.text:
+            if not rows and not re.search(r'"|(?<!\S)-\w', asked.text):
                 rows = await store.fetch("search_text", asked.text, *scope, True)
         else:
             names = [stored_id(asked.text), stored_id(concept_id(asked.text))]

@@ -109,6 +109,23 @@ async def test_planted_concepts_relations_and_vectors_are_in_the_graph(rig, monk
         assert stages[task] == {"read", "extract", "embed", "write"}
 
 
+async def test_search_by_text_reads_dashes_and_unspaced_scripts_as_people_mean_them(rig, monkeypatch):
+    texts = {"a": "Postgres - an indexing guide", "b": "Postgres backups", "c": "新しい図書館でAIが動く"}
+    expected = {
+        "Postgres - indexing": "a",
+        "backups - how are they made?": "b",
+        "postgres -indexing": "b",
+        "-indexing guide": "",
+        "図書館": "c",
+        '"書図"': "",
+        "AI": "c",
+    }
+    async with open_graph(rig, monkeypatch) as store:
+        await store.batch_update("g", Batch([Node(name, "note", text=text) for name, text in texts.items()]))
+        rig.fleet()
+        assert {text: "".join(hit.id for hit in await ask(store, text)) for text in expected} == expected
+
+
 async def test_a_long_document_keeps_its_answers_through_faults_and_an_edit_wins(rig, monkeypatch):
     faults = {"outage": 1}
 

@@ -4,11 +4,13 @@ CREATE TABLE enrich.kg_shards (
     shards smallint NOT NULL CHECK (shard < shards)
 );
 
--- Text as search sees it: without accents, and with paths and dotted names split into words.
+-- Text as search sees it: without accents, and with paths and dotted names split into words. Chinese and Japanese
+-- have no spaces to split at, so each of their characters is a word.
 CREATE FUNCTION enrich.kg_fold(words text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT replace(replace(
         CASE WHEN octet_length(words) = length(words) THEN words
-             ELSE regexp_replace(normalize(words, NFKD), '[\u0300-\u036f]', '', 'g') END, '/', ' '), '.', ' ')
+             ELSE regexp_replace(regexp_replace(normalize(words, NFKD), '[\u0300-\u036f]', '', 'g'),
+                                 '[\u3040-\u30ff\u3400-\u9fff]', ' \& ', 'g') END, '/', ' '), '.', ' ')
 $$;
 
 -- Every index begins with an id, so that no plan can take a graph's name for a narrow condition.

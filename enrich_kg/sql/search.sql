@@ -3,7 +3,8 @@
 -- A title that is the very query comes first. A chunk stands for its document, and the best chunk gives the excerpt.
 WITH asked AS NOT MATERIALIZED (
     SELECT CASE WHEN $5 THEN replace(plainto_tsquery('english', enrich.kg_fold($1))::text, ' & ', ' | ')::tsquery
-                ELSE websearch_to_tsquery('english', enrich.kg_fold($1)) END AS query
+                -- Postgres would take the dash of "Title - subtitle" to exclude the next word.
+                ELSE websearch_to_tsquery('english', regexp_replace(enrich.kg_fold($1), '-+\s', ' ', 'g')) END AS query
 ), best AS (
     SELECT DISTINCT ON (split_part(graph, '#', 1), shown) shard, graph, id, shown,
            max(score) OVER (PARTITION BY graph, shown) AS score
