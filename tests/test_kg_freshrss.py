@@ -89,11 +89,12 @@ async def test_the_stand_in_answers_every_recorded_request_as_freshrss_did(feed)
 
 
 async def test_real_articles_are_read_as_a_reader_sees_them(rig, monkeypatch, feed):
-    feed.put(*recorded_items("walk_asc"))
+    feed.put(*(item | {"origin": {"title": "R＆D"}} for item in recorded_items("walk_asc")))
     async with open_graph(
         rig, monkeypatch, **feed.settings(), FRESHRSS_RESEARCH_CATEGORIES="x, uncategorized"
     ) as store:
         assert (await sync(store, "freshrss")).counts.research == 25
+    assert await rig.rows("SELECT DISTINCT properties ->> 'feed' FROM enrich.kg_nodes") == [("R&D",)]
     texts = dict(await rig.rows("SELECT title, text FROM enrich.kg_nodes"))
     assert texts["R&D budget: costs < income > forecast"] == 'Profit & loss: 3 < 5, "quoted", non breaking.'
     assert texts["Council approves tram extension"] == "Four new stops will open by 2029.\n\nMill Road\n\nEast Gate"

@@ -265,6 +265,9 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             os.fsdecode(b"caf\xe9." + suffix.encode()): text,
         }
     files["pasted.txt"] = NOTE.replace(" costs ", "\xa0\x1b[32mcosts\x1b[0m\xa0")
+    files["hyphenated.txt"] = NOTE.replace("costs", "co\xadsts")
+    files["book.xhtml"] = '<script src="a.js"/>' + PAGE.replace("costs", "co&shy;sts")
+    files["layout.html"] = PAGE.replace("<p>The", "<main>The").replace("<p>It", "</main><aside>It")
     files["declared.htm"] = ('<meta charset="windows-1252">' + PAGE).encode("cp1252")
     bad = {
         "ansi.txt": (NOTE.encode("cp1252"), "save it as UTF-8"),
@@ -294,7 +297,7 @@ async def test_files_as_people_save_them_read_like_clean_ones_or_are_named(rig, 
             with pytest.raises(EnrichError, match=message):
                 await ingest(store, str(folder / target))
         ran = await rig.run("kg", "ingest", folder)
-        assert (ran.code, "9 of 30 files could not be read" in ran.err) == (1, True)
+        assert (ran.code, "9 of 33 files could not be read" in ran.err) == (1, True)
         shutil.rmtree(folder)
         assert "Mount it" in (await sync(store, "folder")).error
 

@@ -19,8 +19,8 @@ _ASSET_SUFFIXES = """.png .jpg .jpeg .gif .webp .avif .heic .svg .ico .bmp .tif 
 .mov .mkv .webm .avi .css .js .woff .woff2 .ttf .otf"""
 _ASSETS = set(_ASSET_SUFFIXES.split())
 _NOT_CONTENT = ("node_modules", "__pycache__", "__MACOSX", "site-packages")
-# Space at a line's end, and the colour codes in a saved terminal session.
-_INVISIBLE = re.compile(r"(?<![ \t])[ \t]++$|\x1b\[[0-9;]*m", re.MULTILINE)
+# Space at a line's end, soft hyphens, and the colour codes in a saved terminal session.
+_INVISIBLE = re.compile(r"(?<![ \t])[ \t]++$|\xad|\x1b\[[0-9;]*m", re.MULTILINE)
 
 
 def may_hold_text(path: Path) -> bool:

@@ -14,7 +14,7 @@ from enrich_kg.batch import Batch, Node
 from enrich_kg.drains.drainers import Counts
 from enrich_kg.ingest.codebase import REPOSITORY
 from enrich_kg.ingest.documents import Document, add_documents, add_files
-from enrich_kg.ingest.files import DOCUMENT_BYTES, SUFFIXES, may_hold_text, read_content, walk
+from enrich_kg.ingest.files import DOCUMENT_BYTES, HTML, SUFFIXES, may_hold_text, read_content, walk
 from enrich_kg.ingest.web import parse_url
 from enrich_kg.routing import whole
 from enrich_kg.store import GraphStore
@@ -75,7 +75,7 @@ async def ingest_text(store: GraphStore, name: str, text: str, graph: str | None
     if len(data) > DOCUMENT_BYTES:
         raise EnrichError(f"The text is over the limit of {DOCUMENT_BYTES:,} bytes.")
     try:
-        title, text = await asyncio.to_thread(read_content, data, name.lower().endswith((".html", ".htm")), "utf-8")
+        title, text = await asyncio.to_thread(read_content, data, name.lower().endswith(HTML), "utf-8")
     except ValueError as error:
         raise EnrichError(f"The text cannot be used: {error}.") from None
     counts = await add_documents(store, graph, [Document(f"text:{name}", title or name, text)], requeue=True)

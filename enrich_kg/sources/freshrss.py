@@ -27,7 +27,7 @@ _LABEL = "user/-/label/"
 _MICROSECONDS = 1_000_000
 # Entries are numbered a little before they become visible.
 _OVERLAP_S = 600
-# What the server puts in titles and authors in place of HTML's special characters.
+# What the server puts in titles, feed names and authors in place of HTML's special characters.
 _FULL_WIDTH = str.maketrans("＆＜＞", "&<>")
 
 
@@ -119,7 +119,7 @@ def freshrss_drainer(settings: GraphSettings) -> PageDrainer:
             title=(item.get("title") or "").translate(_FULL_WIDTH),
             text=html_text((item.get("summary") or {}).get("content") or ""),
             url=links[0].get("href") or "",
-            feed=origin.get("title") or "",
+            feed=(origin.get("title") or "").translate(_FULL_WIDTH),
             feed_id=origin.get("streamId") or "",
             author=(item.get("author") or "").translate(_FULL_WIDTH),
             published=item.get("published"),
