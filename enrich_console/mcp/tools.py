@@ -21,7 +21,7 @@ from enrich_kg.drains.controls import Drain, Sources, drain_status, list_sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
 from enrich_kg.ingest.roots import confined
-from enrich_kg.ingest.submit import Ingested, ingest, is_url
+from enrich_kg.ingest.submit import Ingested, ingest
 from enrich_kg.search import Answer, By, Graphs, list_graphs, make_query, query
 
 Tool = Callable[..., Awaitable[Any]]
@@ -83,10 +83,9 @@ async def graph_ingest(
     if not target:
         raise EnrichError("The action ingest needs a target: a URL or a path.")
     store = await open_graph(backend.database)
-    if not is_url(target):
-        # The client's model reads foreign text, which may tell it what to ask for. Some clients start servers in /.
-        here = Path.cwd()
-        target = str(confined(target, store.settings.kg_ingest_roots or ([] if here == here.parent else [here])))
+    # The client's model reads foreign text, which may tell it what to ask for. Some clients start servers in /.
+    here = Path.cwd()
+    target = confined(target, store.settings.kg_ingest_roots or ([] if here == here.parent else [here]))
     return await ingest(store, target, graph, code)
 
 

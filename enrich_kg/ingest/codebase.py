@@ -8,7 +8,8 @@ from pathlib import Path
 from enrich_fleet import Job, Reject, stage
 from enrich_kg.batch import Batch, Edge, Node
 from enrich_kg.drains.drainers import Counts
-from enrich_kg.ingest.files import SUFFIXES, decode, read_bytes, walk
+from enrich_kg.ingest.files import SUFFIXES, decode, read_bytes
+from enrich_kg.ingest.folders import repository_files
 from enrich_kg.ingest.python_source import add_python
 from enrich_kg.routing import shard_of
 from enrich_kg.store import GraphStore
@@ -22,10 +23,6 @@ _SOURCE = """.py .pyi .js .jsx .mjs .ts .tsx .go .rs .java .kt .scala .c .h .cc 
 _READ = {*_SOURCE.split(), *SUFFIXES}
 
 
-def source_files(root: Path) -> Iterator[Path]:
-    return walk(root, ignored=())
-
-
 async def ingest_codebase(store: GraphStore, job: Job) -> Counts:
     """The path comes from the graph's repository node, so that a bare enqueue cannot point a runner at any folder."""
     graph = job.key.partition(" ")[0]
@@ -34,7 +31,7 @@ async def ingest_codebase(store: GraphStore, job: Job) -> Counts:
     root = Path(repository.properties["path"])
     with stage("read"):
         # An empty folder is most likely a mount point with nothing on it, and must not empty the graph.
-        if not (paths := await asyncio.to_thread(lambda: list(source_files(root)) if root.is_dir() else [])):
+        if not (paths := await asyncio.to_thread(lambda: list(repository_files(root)) if root.is_dir() else [])):
             raise Reject(f"This runner sees no files in {root}. Mount the repository at that path in every runner.")
         unseen: dict[str, str] = dict(await store.fetch("list_hashes", graph, shard_of(graph, store.shards), "file"))
     counts, remaining = Counts(items=len(paths)), iter(paths)

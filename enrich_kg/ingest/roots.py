@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from enrich_fleet import EnrichError
+from enrich_kg.ingest.web import is_url
 
 
-def confined(target: str, roots: Sequence[Path]) -> Path:
-    """The path with its links followed, if it lies in one of the roots and nothing below that root is hidden."""
+def confined(target: str, roots: Sequence[Path]) -> str:
+    """A URL as it is. A path with its links followed, if it lies in a root and nothing below that root is hidden."""
+    if is_url(target):
+        return target
     if "\0" in target:
         raise EnrichError("A path cannot hold a NUL character.")
     path, folders = _real(target), [_real(root) for root in roots]
@@ -18,7 +21,7 @@ def confined(target: str, roots: Sequence[Path]) -> Path:
         raise EnrichError(f"{target!r:.200} is outside the allowed folders ({allowed}). KG_INGEST_ROOTS sets them.")
     if all(any(part.startswith(".") for part in below.parts) for below in inside):
         raise EnrichError(f"{target!r:.200} is hidden, or in a hidden folder, so it is not read.")
-    return path
+    return str(path)
 
 
 def _real(path: str | Path) -> Path:

@@ -14,8 +14,9 @@ from enrich_kg.batch import Batch, Node
 from enrich_kg.drains.drainers import Counts
 from enrich_kg.ingest.codebase import REPOSITORY
 from enrich_kg.ingest.documents import Document, add_documents, add_files
-from enrich_kg.ingest.files import DOCUMENT_BYTES, HTML, SUFFIXES, may_hold_text, read_content, walk
-from enrich_kg.ingest.web import parse_url
+from enrich_kg.ingest.files import DOCUMENT_BYTES, HTML, SUFFIXES, read_content
+from enrich_kg.ingest.folders import document_files
+from enrich_kg.ingest.web import is_url, parse_url
 from enrich_kg.routing import whole
 from enrich_kg.store import GraphStore
 
@@ -31,10 +32,6 @@ class Ingested(BaseModel):
     """stored: the text is in the graph, and any extraction is queued. queued: no runner has read it yet."""
     counts: Counts = Counts()
     note: str | None = None
-
-
-def is_url(target: str) -> bool:
-    return bool(re.match(r"[a-zA-Z][\w+.-]*://", target.strip()))
 
 
 async def ingest(
@@ -59,9 +56,7 @@ async def ingest(
     if not (path.is_dir() or path.is_file()):
         raise EnrichError(f"{path} is neither a plain file nor a folder.")
     async with store.fleet.profile("ingest"):
-        counts = await add_files(
-            store, graph, filter(may_hold_text, walk(path)) if path.is_dir() else [path], requeue=True
-        )
+        counts = await add_files(store, graph, document_files(path) if path.is_dir() else [path], requeue=True)
     if not counts.items:
         raise EnrichError(f"{path} has no {' '.join(SUFFIXES)} files. For source code, pass --code.")
     if counts.failed == counts.items:

@@ -6,6 +6,7 @@ resolves differently the second time leads inside the network. A proxy would res
 
 import asyncio
 import contextlib
+import re
 import socket
 from collections.abc import AsyncIterator, Sequence
 
@@ -22,6 +23,10 @@ from enrich_kg.store import GraphStore
 
 _REDIRECTS, _DEADLINE_S, _URL_BYTES = 10, 120, 1500
 _HTML = ("text/html", "application/xhtml+xml")
+
+
+def is_url(target: str) -> bool:
+    return bool(re.match(r"[a-zA-Z][\w+.-]*://", target.strip()))
 
 
 def parse_url(text: str, base: httpx.URL | None = None) -> httpx.URL:

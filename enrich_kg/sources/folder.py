@@ -12,7 +12,7 @@ from typing import Any
 from enrich_fleet import Reject
 from enrich_kg.drains.drainers import Counts, Page, PageDrainer
 from enrich_kg.ingest.documents import add_files
-from enrich_kg.ingest.files import may_hold_text, walk
+from enrich_kg.ingest.folders import document_files
 from enrich_kg.store import GraphStore
 
 
@@ -25,7 +25,7 @@ class Folder:
             raise Reject(f"KG_FOLDER, {self._root}, is no folder here. Mount it at that path, in every runner too.")
         # As hex, because a file's name need not be text that Postgres can store.
         after = Path(bytes.fromhex(checkpoint["after"]).decode(errors="surrogateescape")).parts if checkpoint else ()
-        files = filter(may_hold_text, walk(self._root, after))
+        files = document_files(self._root, after)
         found = await asyncio.to_thread(lambda: list(itertools.islice(files, self._size + 1)))
         if len(found) <= self._size:
             return Page(found, {}, False)

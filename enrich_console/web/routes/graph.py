@@ -15,7 +15,7 @@ from enrich_kg.drains.controls import Drain, NotFound, Sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
 from enrich_kg.ingest.roots import confined
-from enrich_kg.ingest.submit import WAIT_S, Ingested, ingest, ingest_text, is_url
+from enrich_kg.ingest.submit import WAIT_S, Ingested, ingest, ingest_text
 from enrich_kg.search import Answer, Graphs, Query, list_graphs, query
 from enrich_kg.store import GraphStore, NotInstalled
 
@@ -107,13 +107,11 @@ async def ingest_into_graph(store: Graph, body: Ingest) -> Ingested:
     """Add a web page, a text, a file, a folder or a repository."""
     if body.target is None:
         return await ingest_text(store, body.name or "", body.text or "", body.graph)
-    if not is_url(body.target):
-        try:
-            path = confined(body.target, store.settings.kg_ingest_roots)
-        except EnrichError as error:
-            raise HTTPException(403, str(error)) from error
-        return await ingest(store, str(path), body.graph, body.code, body.wait_s)
-    return await ingest(store, body.target, body.graph, body.code, body.wait_s)
+    try:
+        target = confined(body.target, store.settings.kg_ingest_roots)
+    except EnrichError as error:
+        raise HTTPException(403, str(error)) from error
+    return await ingest(store, target, body.graph, body.code, body.wait_s)
 
 
 @router.post("/kg/query")
