@@ -3,6 +3,8 @@
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS build
+# On this stage too, or pruning by the label would leave one of it behind for every version of the fleet.
+LABEL enrich-fleet=image
 USER root
 COPY . /src
 RUN python3 -m venv /opt/enrich \

@@ -1,20 +1,14 @@
 # The fleet, for a broker, a database and a proxy that already run. stack/deploy fills this in: see docs/deploying.md.
 version: "3.8"
 
+# The site's own settings are merged over these.
 x-environment: &environment
-  ENRICH_APP: ${ENRICH_APP:-tasks.py}
   ENRICH_RELEASE: ${ENRICH_RELEASE:-}
   DATABASE_URL_FILE: /run/secrets/database_url
   AMQP_URL_FILE: /run/secrets/amqp_url
   # Five runners make 10 workers, so the cap of 8 binds, and still does with one runner away.
-  PREFETCH: ${PREFETCH:-2}
-  LLM_MAX_IN_FLIGHT: ${LLM_MAX_IN_FLIGHT:-8}
-  STOP_GRACE_S: ${STOP_GRACE_S:-130}
-
-x-model: &model
-  LLM_URL: ${LLM_URL:-}
-  LLM_MODEL: ${LLM_MODEL:-}
-  LLM_API_KEY_FILE: /run/secrets/llm_api_key
+  PREFETCH: 2
+  LLM_MAX_IN_FLIGHT: 8
 
 x-service: &service
   image: ${IMAGE:?the image to run}
@@ -70,7 +64,8 @@ services:
     <<: *service
     command: [enrich, runner]
     environment:
-      <<: [*environment, *model]
+      <<: *environment
+      LLM_API_KEY_FILE: /run/secrets/llm_api_key
       METRICS_PORT: 9100
     secrets: [database_url, amqp_url, llm_api_key]
     healthcheck: *healthcheck
@@ -95,7 +90,8 @@ services:
     <<: *service
     command: [enrich, serve, --host, 0.0.0.0, --port, "8080"]
     environment:
-      <<: [*environment, *model]
+      <<: *environment
+      LLM_API_KEY_FILE: /run/secrets/llm_api_key
       CONSOLE_TOKEN_FILE: /run/secrets/console_token
     secrets: [database_url, amqp_url, llm_api_key, console_token]
     ports:

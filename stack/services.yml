@@ -28,7 +28,7 @@ services:
   postgres:
     <<: *service
     image: ${POSTGRES_IMAGE:-postgres:18}
-    # A runner opens up to 7 connections, and an update overlaps old and new.
+    # A runner opens up to 16 connections, and an update overlaps old and new.
     command: [postgres, -c, max_connections=300, -c, shared_buffers=512MB]
     environment:
       POSTGRES_DB: enrich

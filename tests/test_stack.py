@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import tomllib
 
 import pytest
+import trustme
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -16,6 +18,7 @@ from rig import until
 
 from enrich_console.local.daemon import free_port
 from enrich_fleet.errors import EnrichError
+from enrich_fleet.settings import Settings
 from loadtest.processes import clean_environment
 from stack.deployer import STACK_FOLDER, fleet, images, rollout, services, swarm
 from stack.deployer.site import read_site
@@ -53,7 +56,7 @@ def seconds(duration):
 
 
 def test_the_fleet_stack_has_the_promised_shape_whatever_the_shell_sets(config, monkeypatch):
-    monkeypatch.setenv("PREFETCH", "99")
+    monkeypatch.setenv("RUNNER_REPLICAS", "99")
     stack = config("fleet.yml", {"IMAGE": "image:1"})["services"]
     replicas = {name: service["deploy"]["replicas"] for name, service in stack.items()}
     assert replicas == {"scheduler": 1, "runner": 5, "dlq-replay": 0, "console": 1}
@@ -61,7 +64,7 @@ def test_the_fleet_stack_has_the_promised_shape_whatever_the_shell_sets(config, 
     assert (runner["environment"]["PREFETCH"], runner["environment"]["LLM_MAX_IN_FLIGHT"]) == ("2", "8")
     assert runner["deploy"]["placement"]["constraints"] == ["node.labels.gpu == true"]
     for name, service in stack.items():
-        assert seconds(service["stop_grace_period"]) > int(service["environment"]["STOP_GRACE_S"]) + 5
+        assert seconds(service["stop_grace_period"]) > Settings.model_fields["stop_grace_s"].default + 5
         assert service["deploy"]["update_config"]["failure_action"] == "rollback"
         assert service["deploy"]["resources"]["limits"].keys() == {"cpus", "memory"}
         assert ("healthcheck" in service) == (name != "dlq-replay")
@@ -129,6 +132,15 @@ def test_every_direct_dependency_is_pinned_and_no_index_is_named():
         assert any(version in wanted.specifier for version in versions), f"{wanted} is not pinned: run stack/pin"
 
 
+def test_the_build_is_sent_every_package_and_nothing_else_from_the_clone():
+    project = tomllib.loads((STACK_FOLDER.parent / "pyproject.toml").read_text())
+    rules = [line for line in (STACK_FOLDER.parent / ".dockerignore").read_text().splitlines() if line[0] != "#"]
+    assert rules[0] == "*"
+    sent = {rule[1:] for rule in rules if rule.startswith("!") and not rule.startswith("!stack/")}
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    assert sent == {"pyproject.toml", project["project"]["readme"], *packages}
+
+
 def test_a_settings_file_reads_the_same_as_people_save_it_and_takes_nothing_from_the_shell(site, monkeypatch):
     clean = site(LLM_MODEL="my pool", LLM_HEADERS='{"x-task": "{task}"}')
     monkeypatch.setenv("LLM_API_KEY_FILE", "/missing")
@@ -136,6 +148,19 @@ def test_a_settings_file_reads_the_same_as_people_save_it_and_takes_nothing_from
     typed = """\n# a note\nexport LLM_MODEL = "my pool"  # ours\nLLM_API_KEY=\nLLM_HEADERS='{"x-task": "{task}"}'"""
     assert site(typed, encoding="utf-8-sig", newline="\r\n") == clean
     assert site(PREFECH=1).notes()[0].endswith("Did you mean PREFETCH?")
+    assert site(KG_SHARD=1).notes()[0].endswith("Did you mean KG_SHARDS?")
+    assert site(KG_SHARDS=1, FRESHRSS_URL="https://feeds/", FRESHRSS_API_PASSWORD="feed-password").notes() == []
+
+
+def test_a_private_authority_is_deployed_as_plain_pem_however_it_was_saved(site, tmp_path):
+    first, second = (trustme.CA().cert_pem.bytes().decode() for _ in range(2))
+    (tmp_path / "ca.pem").write_text(f"{first}# Autorité\n{second}", "utf-8-sig", newline="\r\n")
+    given = site(SSL_CERT_FILE="ca.pem")
+    assert (given.secrets["SSL_CERT"].decode().splitlines(), given.notes()) == ((first + second).splitlines(), [])
+    for content in (ssl.PEM_cert_to_DER_cert(first), first.replace("MII", "é").encode(), first[:-90].encode()):
+        (tmp_path / "ca.pem").write_bytes(content)
+        with pytest.raises(EnrichError, match="SSL_CERT_FILE must hold PEM certificates"):
+            site(SSL_CERT_FILE="ca.pem")
 
 
 @pytest.mark.parametrize(
@@ -148,6 +173,8 @@ def test_a_settings_file_reads_the_same_as_people_save_it_and_takes_nothing_from
         ({"encoding": "utf-16"}, "is not UTF-8"),
         ({"LLM_URL": "http://localhost:4000/v1"}, "LLM_URL names a loopback address"),
         ({"AMQP_URL": "amqp://a:b-password@127.0.0.1/"}, "AMQP_URL names a loopback address"),
+        ({"FRESHRSS_URL": "http://localhost/"}, "FRESHRSS_URL names a loopback address"),
+        ({"FRESHRSS_USER_FILE": "fleet.env"}, "FRESHRSS_USER is not a secret"),
         ({"DATABASE_URL": "mysql://a:b-password@db"}, "DATABASE_URL must be a URL"),
         ({"DATABASE_URL_FILE": "url"}, "Both DATABASE_URL and DATABASE_URL_FILE"),
         ({"OWN_FILE": "missing"}, "OWN_FILE names .*missing, which cannot be read"),

@@ -3,6 +3,7 @@
 import difflib
 import io
 import re
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -12,8 +13,11 @@ from pydantic import BaseModel, Field, ValidationError
 
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.settings import Settings, load_settings
+from enrich_kg.settings import GraphSettings
 
 _SETTINGS = {name.upper(): field.default for name, field in Settings.model_fields.items()}
+_GRAPH_SETTINGS = {name.upper() for name in GraphSettings.model_fields}
+_FEED_PASSWORD = "FRESHRSS_API_PASSWORD"
 _REQUIRED = ("ENRICH_APP", "DATABASE_URL", "AMQP_URL", "CONSOLE_TOKEN")
 _SET_BY_THE_STACK = ("ENRICH_RELEASE", "METRICS_PORT")
 _SECRET_BYTES = 500 * 1024
@@ -59,7 +63,7 @@ class Site:
 
     def notes(self) -> list[str]:
         """A mistyped setting looks like one of the app's own, so name those."""
-        known = [*_SETTINGS, *Options.model_fields]
+        known = [*_SETTINGS, *_GRAPH_SETTINGS, _FEED_PASSWORD, "SSL_CERT", *Options.model_fields]
         return [
             f"{name} is no setting of the fleet, so it is passed on to your tasks."
             + "".join(f" Did you mean {closest}?" for closest in difflib.get_close_matches(name, known, 1, 0.8))
@@ -75,6 +79,8 @@ def read_site(path: Path) -> Site:
     for name in files.keys() & lines.keys():
         raise EnrichError(f"Both {name} and {name}_FILE are set. Keep one.")
     secrets = {name: _read_secret(name, file) for name, file in files.items()}
+    if "SSL_CERT" in secrets:
+        secrets["SSL_CERT"] = _certificates(secrets["SSL_CERT"])
     given = lines | {name: secrets[name].decode("utf-8-sig", "replace").strip() for name in files if name in _SETTINGS}
 
     if missing := [name for name in _REQUIRED if not given.get(name)]:
@@ -82,16 +88,15 @@ def read_site(path: Path) -> Site:
     for name in given.keys() & _SET_BY_THE_STACK:
         raise EnrichError(f"The stack sets {name} itself. Remove it from {path}.")
     settings = load_settings(**{name.lower(): given.get(name, default) for name, default in _SETTINGS.items()})
-    for name in given.keys() & _SETTINGS.keys():
+    public = {name.upper() for name in settings.public()} | _GRAPH_SETTINGS
+    for name in files.keys() & public:
+        raise EnrichError(f"{name} is not a secret. Set it in place of {name}_FILE.")
+    for name in given.keys() & {*_SETTINGS, *_GRAPH_SETTINGS, _FEED_PASSWORD}:
         if name.endswith("_URL") and _LOOPBACK.search(given[name]):
             raise EnrichError(f"{name} names a loopback address, which in a container is the container itself.")
-        if name.lower() not in settings.public():
-            secrets[name] = given.pop(name).encode()
+        if name not in public:  # or `docker service inspect` would show it
+            secrets[name] = given[name].encode()
             lines.pop(name, None)
-        elif name in files:
-            raise EnrichError(f"{name} is not a secret. Set it in place of {name}_FILE.")
-    if "FRESHRSS_API_PASSWORD" in lines:  # or `docker service inspect` would show it
-        secrets["FRESHRSS_API_PASSWORD"] = lines.pop("FRESHRSS_API_PASSWORD").encode()
 
     file, colon, variable = lines["ENRICH_APP"].partition(":")
     tasks_file = (path.parent / file).resolve()
@@ -125,6 +130,18 @@ def _options(lines: dict[str, str]) -> Options:
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise EnrichError(f'{error["loc"][0]} cannot be "{error["input"]}". {error["msg"]}.') from None
+
+
+def _certificates(content: bytes) -> bytes:
+    """The model's client passes over what it cannot read, such as all after a byte order mark, and then trusts less."""
+    try:
+        pem = "\n".join(re.findall(r"-+BEGIN CERTIFICATE-+[^-]+-+END CERTIFICATE-+", content.decode("latin-1")))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem)
+    except (ssl.SSLError, ValueError, TypeError):
+        raise EnrichError(
+            "SSL_CERT_FILE must hold PEM certificates. `openssl x509 -inform der -in FILE` converts a binary one."
+        ) from None
+    return f"{pem}\n".encode()
 
 
 def _read_secret(name: str, file: Path) -> bytes:
