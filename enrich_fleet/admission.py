@@ -16,6 +16,7 @@ UNCOVERED = -1
 
 
 class Limits(NamedTuple):
+    workers: int
     spare: int
     acquisition_floor: int
     memory_gen_cap: int
@@ -47,7 +48,7 @@ class Policy(NamedTuple):
             others = {task.rules for task in self.tasks if task.name in waiting} - {own}
             left = usable - sum(lane.minimum for lane in others)
             budgets[CODEBASE] = max(left, min(self.shard_writers, usable), 1)
-        return Limits(spare, floor, memory_gen, budgets)
+        return Limits(workers, spare, floor, memory_gen, budgets)
 
     def budgets(self) -> dict[str, tuple[str, ...]]:
         """Those that each task's jobs count against, narrowest first."""

@@ -140,7 +140,9 @@ async def status(settings: Settings, database: Database, broker: "Broker | None"
         await task_names(database, only)
     tasks = [_task(row, counts[row["name"]], inbox.pop(row["name"], 0), runners) for row in registered]
     paused = {task.name for task in tasks if task.paused}
-    limits = max((runner.limits for runner in runners), key=lambda found: found.get("spare", -1), default={})
+    # Just after a runner joins or leaves, some reports are still those of the fleet before.
+    current = [runner.limits for runner in runners if runner.limits.get("workers") == workers]
+    limits = max(current, key=lambda found: found["spare"], default={})
     lanes, pools = lanes_and_pools(
         registered,
         {task.name: task.inbox + task.states["pending"] - task.awaiting + task.states["queued"] for task in tasks},

@@ -261,7 +261,7 @@ class Runner:
         return {
             "busy": self._workers.busy,
             "in_flight": self._lease.permits.in_flight,
-            "problem": self._consumer.deaf(),
+            "problem": self._consumer.problem,
             "closed": {line.task.name: line.closed for line in lines if line.closed},
             "limits": self._shares.limits._asdict(),
             "held_back": self._shares.held_back(),

@@ -128,7 +128,11 @@ class Rig:
         return await self.value("SELECT count(*) FROM enrich.attempts WHERE charged")
 
     async def runners_up(self, count):
-        query = "SELECT count(*) = $1 FROM enrich.replicas WHERE role = 'runner' AND beat > 1"
+        """Until that many are there, and each has reported on a fleet with all of them in it."""
+        query = """SELECT count(*) = $1 AND bool_and(beat > 1 AND report::text NOT LIKE '%"starting"%')
+                          AND array_agg(DISTINCT (report #> '{limits,workers}')::bigint)
+                              = ARRAY[sum((settings -> 'prefetch')::integer)]
+                   FROM enrich.replicas WHERE role = 'runner'"""
         await until(lambda: self.value(query, count))
 
     async def full_pass(self):
