@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from dlq_replay import SQL
 from dlq_replay.listing import list_dead
 from enrich_fleet import outbox
+from enrich_fleet.actions.enqueue import PUBLISH_TIMEOUT_S, publish_now
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database, isolating
-from enrich_fleet.enqueue import PUBLISH_TIMEOUT_S, publish_now
 from enrich_fleet.errors import EnrichError, Unreachable, no_such
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Loop

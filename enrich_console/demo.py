@@ -15,7 +15,6 @@ from enrich_console import demo_tasks
 from enrich_console.local import model
 from enrich_console.local.services import borrowed, local_services
 from enrich_console.supervisor import child_environment, fleet_processes, is_idle, require_fresh_pass
-from enrich_console.up import set_up
 from enrich_console.web.server import serving
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
@@ -23,6 +22,7 @@ from enrich_fleet.errors import EnrichError
 from enrich_fleet.home import home
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings, load_settings
+from enrich_fleet.startup import set_up
 from enrich_runner.runner import check_settings
 
 DATABASE = "enrich_demo"

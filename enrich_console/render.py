@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from enrich_fleet.text import counted
+
 if TYPE_CHECKING:
     from dlq_replay.listing import DeadLetters
-    from enrich_fleet.status import Status
+    from enrich_fleet.actions.status_report import Status
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -48,12 +50,13 @@ def duration(seconds: float | None) -> str | None:
 
 
 def show_status(status: "Status") -> None:
-    from enrich_fleet.status import STATES
+    from enrich_fleet.actions.status_report import STATES
 
     limit = {"workers": "workers bind", "cap": "the cap binds"}.get(status.limited_by)
     limit = limit or f"{status.limited_by} allows {status.allowed}"
     limit = limit if status.workers else "no runner is live"
-    say(f"{status.in_flight} calls in flight; cap {status.cap}, {status.workers} workers: {limit}")
+    calls, workers = counted(status.in_flight, "call"), counted(status.workers, "worker")
+    say(f"{calls} in flight; cap {status.cap}, {workers}: {limit}")
     say(f"Broker: {status.broker.problem or 'ok'}")
     for hold in status.holds:
         say(f'Hold ({hold.kind}) on model "{hold.model}" since {hold.since:%Y-%m-%d %H:%M:%S %Z}: {hold.reason}')
@@ -81,11 +84,12 @@ def show_status(status: "Status") -> None:
         for reason in task.waiting_on:
             say(f"{task.name} waits on: {reason}")
         if task.stale:
-            say(f"{task.name} has {task.stale:,} stale results; `enrich rerun {task.name} --stale` replaces them")
+            stale = counted(task.stale, "stale result")
+            say(f"{task.name} has {stale}; `enrich rerun {task.name} --stale` replaces them")
         if task.token_budget:
             say(f"{task.name} has spent {task.tokens_spent:,} of its budget of {task.token_budget:,} tokens")
     for name, count in status.unknown_tasks.items():
-        say(f"{name} waits on: an app that has this task, for {count:,} requests")
+        say(f"{name} waits on: an app that has this task, for {counted(count, 'request')}")
     if len(status.lanes) > 1 or any(lane.held_back for lane in status.lanes):
         _show_lanes(status)
     if status.replicas:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from enrich_console.render import duration, plain, say
-from enrich_fleet.trial import Estimate, Trial, Tried
+from enrich_fleet.actions.trial import Estimate, Trial, Tried
 
 _SHOWN_CHARS = 1200
 

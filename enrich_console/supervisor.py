@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import IO
 
+from enrich_fleet.actions.waits import pause_reason
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.fleet import Fleet
@@ -15,7 +16,6 @@ from enrich_fleet.logs import log
 from enrich_fleet.loops import Background
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
-from enrich_fleet.waits import pause_reason
 from loadtest.processes import COMMAND
 
 _LONGEST_RESTART_DELAY_S = 5

@@ -7,13 +7,14 @@ import signal
 from enrich_console.local.services import borrowed, local_services
 from enrich_console.supervisor import child_environment, fleet_processes, is_idle, require_fresh_pass
 from enrich_console.web.server import serving
+from enrich_fleet.actions.status import status
+from enrich_fleet.actions.status_report import Status
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.logs import log
-from enrich_fleet.schema import check_sources, migrate
 from enrich_fleet.settings import Settings
-from enrich_fleet.status import Status, status
+from enrich_fleet.startup import set_up
 from enrich_runner.runner import check_settings
 
 
@@ -24,16 +25,6 @@ def up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool, panel_
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it unwinds a start that is under way
     with borrowed([s for s, url in ((postgres, settings.database_url), (rabbitmq, settings.amqp_url)) if not url]):
         return asyncio.run(_up(settings, fleet, replicas, until_idle, panel_port))
-
-
-async def set_up(database: Database, broker: Broker, fleet: Fleet) -> None:
-    """What each child will do too, but failing with one line where they would wait or be restarted for ever."""
-    sources = await check_sources(database, fleet)
-    async with broker.channel():
-        pass
-    await migrate(database, fleet, sources)
-    for task in fleet.tasks:
-        await broker.declare(task)
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -53,6 +44,9 @@ def stop_on_signals() -> asyncio.Event:
 
 async def _up(settings: Settings, fleet: Fleet, replicas: int, until_idle: bool, panel_port: int) -> Status | None:
     async with Database(settings, size=1) as database, Broker(settings, "up") as broker:
+        async with broker.channel():  # so that a wrong AMQP_URL leaves the database as it was
+            pass
+        # Each child does this too, but would wait or be restarted for ever where this fails with one line.
         await set_up(database, broker, fleet)
         swept_since = await require_fresh_pass(settings, database, fleet) if until_idle else None
         stop = stop_on_signals()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from enrich_fleet.lanes import Lane
 from enrich_fleet.settings import Settings
 from enrich_fleet.task import Task
+from enrich_fleet.text import counted
 
 # The budgets. A best-effort lane also has one of its own.
 NOT_INTERACTIVE, MEMORY_GEN, CODEBASE = "not interactive", "memory_gen", "codebase"
@@ -100,12 +101,12 @@ def precedence(lane: Lane, running: Running, part: float) -> tuple[int, int]:
 
 def explain(budget: str, limits: Limits) -> str:
     """The rule behind a budget, as an operator should read it."""
-    limit = limits.budgets.get(budget, 0)
+    limit = counted(limits.budgets.get(budget, 0), "worker")
     return {
         NOT_INTERACTIVE: "the hot spare: one worker is kept for interactive jobs",
-        MEMORY_GEN: f"the memory_gen cap: that pool may hold {limit} workers (KG_POOL_MEMORY_GEN_CAP)",
-        CODEBASE: f"the codebase cap: those jobs may hold {limit} workers while other lanes wait",
-    }.get(budget, f"the best-effort cap: {budget} may hold {limit} worker{'s' * (limit != 1)}")
+        MEMORY_GEN: f"the memory_gen cap: that pool may hold {limit} (KG_POOL_MEMORY_GEN_CAP)",
+        CODEBASE: f"the codebase cap: those jobs may hold {limit} while other lanes wait",
+    }.get(budget, f"the best-effort cap: {budget} may hold {limit}")
 
 
 def _budgets(task: Task, memory_gen_capped: bool) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ their replica has been declared lost.
 
 import asyncio
 import time
-from typing import Any, Protocol
+from typing import Any
 
 from enrich_fleet.grants import Demand, divide
 from enrich_fleet.loops import Loop
@@ -23,27 +23,37 @@ _SPARE_CHECK_S = 0.06
 _POLL_WITHOUT_NOTIFY_S = 0.05
 
 
-class Holder(Protocol):
-    """The process whose lease this is."""
+class Holder:
+    """The process whose lease this is. As it stands, one that makes calls and has no workers."""
 
     def demand(self) -> dict[str, Any]:
         """What other replicas act on, apart from its demand for permits."""
+        return {}
 
     def report(self) -> dict[str, Any]:
         """What only operators read."""
+        return {}
 
     def shares(self) -> dict[str, int]:
         """What it keeps of each worker budget."""
+        return {}
 
     def borrowed(self) -> int:
         """How many of the load test's jobs it runs."""
+        return 0
 
-    def see(self, view: FleetView) -> None: ...
+    def see(self, view: FleetView) -> None:
+        """Called with each heartbeat's view, before any permit is granted on it."""
 
     async def settle(self, shares: dict[str, int], turn: int) -> bool:
         """Take the shares that are its due. Returns whether another replica has to act."""
+        return False
 
-    async def rejoin(self) -> None: ...
+    async def before_rejoining(self) -> None:
+        """It was declared lost."""
+
+    def rejoined(self) -> None:
+        """It is a member again, with no permits."""
 
 
 class Lease(Loop):
@@ -86,14 +96,16 @@ class Lease(Loop):
         self._told, demand, shares = mine, mine._asdict() | holder.demand(), holder.shares()
         report = None
         if sent_at - self._reported_at > self._settings.heartbeat_s / 2:
-            report, self._reported_at = holder.report(), sent_at
+            report, self._reported_at = holder.report() | {"in_flight": permits.in_flight}, sent_at
         self._fresh_holds = {}
         keep = permits.needed()
         view = await self._member.beat(demand, report, keep, shares)
         if view is None:
             permits.grant(0, 0, 0)
             self.held = 0
-            await holder.rejoin()
+            await holder.before_rejoining()
+            await self._member.join()
+            holder.rejoined()
             return 0
 
         view.holds |= self._fresh_holds

@@ -12,23 +12,12 @@ from enrich_fleet import limits
 from enrich_fleet.database import BAD_VALUE, Database, isolating
 from enrich_fleet.errors import EnrichError, RowError, no_such
 from enrich_fleet.queries import SQL
+from enrich_fleet.source_sql import Column, fragments, quote
 from enrich_fleet.table import Table
 from enrich_fleet.text import one_line
 
 _WHOLE_TABLE_TIMEOUT_S = 3600
 _MOST_COUNTED = 2_000_000
-# Other types are read as Postgres writes them: the driver's objects print as Python, and turn months into days.
-_HAS_PYTHON_TYPE = re.compile(
-    r"jsonb?|(boolean|smallint|integer|bigint|real|double precision|numeric|text|character varying|bpchar|uuid|bytea"
-    r"|date|time(stamp)? with(out)? time zone)(\[\])?"
-)
-
-
-class Column(NamedTuple):
-    name: str
-    type: str
-    required: bool
-    built_in: bool
 
 
 class Found(NamedTuple):
@@ -56,15 +45,6 @@ class Page:
     too_long: int
     keys: list[str] | None
     hashes: list[bytes] | None
-
-
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def key_part(text: str, place: int, width: int) -> str:
-    """SQL for the text of one key column, given SQL for a target_key."""
-    return text if width == 1 else f"({text}::jsonb ->> {place})"
 
 
 class Source:
@@ -190,37 +170,5 @@ class Source:
             if column not in columns:
                 raise no_such("column", column, columns, f'"{name}"')
         self.columns = columns
-        parts = self._fragments(tables[0]["name"])
+        parts = fragments(self.table, tables[0]["name"], columns)
         self._sql = {query: text.format(**parts) for query, text in SQL.items() if query.startswith("source_")}
-
-    def _fragments(self, table: str) -> dict[str, str]:
-        key = [f"{table}.{quote(name)}" for name in self.table.key]
-
-        def typed(text: str) -> list[str]:
-            types = [self.columns[name].type for name in self.table.key]
-            if len(key) > 1:  # an array of another length is no row's key
-                text = f"(CASE jsonb_array_length({text}::text::jsonb) WHEN {len(key)} THEN {text} END)"
-            return [f"{key_part(text, place, len(key))}::{type_}" for place, type_ in enumerate(types)]
-
-        def as_text(values: list[str]) -> str:
-            texts = [f'{value}::text COLLATE "C"' for value in values]
-            return texts[0] if len(texts) == 1 else f"array_to_json(ARRAY[{', '.join(texts)}])::text"
-
-        return {
-            "table": table,
-            "key": ", ".join(key),
-            "has_key": "(" + " AND ".join(f"{column} IS NOT NULL" for column in key) + ")",
-            "target_key": as_text(key),
-            "asked": ", ".join(typed("enrich_key")),
-            "asked_key": as_text(typed("enrich_key")),
-            "cursor": ", ".join(typed("$2")),
-            # The line break ends a comment at the end of the user's condition.
-            "eligible": f"({self.table.where or 'true'}\n)",
-            # Sorted, so that reordering the declared columns reruns nothing.
-            "input": f"textsend(ROW({', '.join(f'{table}.{quote(c)}' for c in sorted(self.table.columns))})::text)",
-            "values": ", ".join(
-                f"CASE WHEN length(enrich_input) <= {limits.ROW_BYTES} THEN {table}.{quote(name)} END"
-                + ("" if _HAS_PYTHON_TYPE.fullmatch(self.columns[name].type) else "::text")
-                for name in self._names
-            ),
-        }

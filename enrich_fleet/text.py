@@ -1,4 +1,4 @@
-"""Make foreign text safe to store and to show."""
+"""Text for the ledger and for operators: safe to store, and free of secrets."""
 
 import re
 
@@ -37,3 +37,8 @@ def excerpt(text: str, limit: int) -> str:
 
 def one_line(error: BaseException) -> str:
     return " ".join(redact(str(error) or type(error).__name__).split())
+
+
+def counted(number: int, one: str, many: str = "") -> str:
+    """As in "1 row" and "2,000 rows"."""
+    return f"{number:,} {one if number == 1 else many or one + 's'}"

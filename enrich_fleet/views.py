@@ -6,7 +6,8 @@ import asyncpg
 
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.queries import SQL
-from enrich_fleet.source import Source, key_part, quote
+from enrich_fleet.source import Source
+from enrich_fleet.source_sql import key_part, quote
 from enrich_fleet.task import Task, view_name
 from enrich_fleet.text import one_line
 

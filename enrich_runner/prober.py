@@ -26,9 +26,7 @@ from enrich_runner import SQL
 from enrich_runner.routes import Route
 from enrich_runner.throttle import Throttle
 
-_QUESTION = "Reply with OK."
 _PROBE_TOKENS = 8
-_ABOUT_THE_REQUEST = (Sign.CONFIGURATION, Sign.REJECTED, Sign.TOO_LONG)
 
 
 class Prober:
@@ -41,7 +39,7 @@ class Prober:
 
     async def inquire(self, route: Route) -> bool:
         """Settle the route's doubts with one probe. False if it is another replica's turn."""
-        about_request = route.doubts[-1].fault.sign in _ABOUT_THE_REQUEST
+        about_request = route.doubts[-1].fault.about_the_request
         turn = route.own_scope if about_request else route.model_scope
         taken = await self._database.write(SQL["take_probe_turn"], *turn, self._replica)
         if not taken:
@@ -64,7 +62,7 @@ class Prober:
         else:
             # The model has answered others since this route began failing, so the trouble is the route's schema.
             singled_out = self.model_answered_at.get(route.shape.model, 0) > (route.failing_since or started_at)
-            own = fault.sign in _ABOUT_THE_REQUEST or (
+            own = fault.about_the_request or (
                 fault.sign is Sign.UNCLEAR and singled_out and route.shape.output is not None
             )
             await self.hold(route.own_scope if own else route.model_scope, fault)
@@ -88,7 +86,7 @@ class Prober:
             bare = _brief(Shape(scope.model, route.shape.embedding))
             fault = await self._probe_through_hangs(route, route.shape if scope.task else bare)
             # A server that objects to the request is up again. The tasks concerned will get holds of their own.
-            if fault and (scope.task or fault.sign not in _ABOUT_THE_REQUEST):
+            if fault and (scope.task or not fault.about_the_request):
                 return await self.hold(scope, fault)
             if await self._database.write(SQL["lift_hold"], *scope, self._throttle.restart_level()):
                 log.info("the hold is lifted", model=scope.model, task=scope.task or None)
@@ -114,11 +112,10 @@ class Prober:
             return patient.result()
 
     async def _probe(self, route: Route, shape: Shape) -> CallFailed | None:
-        content = [_QUESTION] if shape.embedding else [{"role": "user", "content": _QUESTION}]
         await self._lease.permits.acquire(PROBES)
         try:
             with contextlib.suppress(RowError):  # an oversized reply is still a reply
-                await self._gateway.send(route.task.name, route.task.lane, shape, content)
+                await self._gateway.send(route.task.name, route.task.lane, shape, shape.probe())
         except CallFailed as fault:
             return fault
         finally:

@@ -7,16 +7,14 @@ start and the commit. Its result still commits once.
 import asyncio
 import contextlib
 import time
-from collections import deque
 from typing import Any
 
-from enrich_fleet import topology
 from enrich_fleet.admission import Policy
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.fleet import Fleet
-from enrich_fleet.lease import Lease
+from enrich_fleet.lease import Holder, Lease
 from enrich_fleet.listener import FLEET, Listener
 from enrich_fleet.llm.gateway import Gateway, require_llm
 from enrich_fleet.loadtest_task import loadtest_task
@@ -34,6 +32,7 @@ from enrich_runner.consumer import Consumer
 from enrich_runner.deliveries import Line
 from enrich_runner.dispatcher import Dispatcher
 from enrich_runner.intake import Intake
+from enrich_runner.line_reports import LineReports
 from enrich_runner.pool import Pool
 from enrich_runner.profiler import Profiler
 from enrich_runner.recorder import HOOK_CONNECTIONS, Recorder
@@ -43,7 +42,6 @@ from enrich_runner.watchdog import Watchdog
 from enrich_runner.workers import Workers
 
 _LAST_WRITES_S = 5
-_RATE_WINDOW_S = 60
 
 
 def check_settings(settings: Settings, fleet: Fleet) -> None:
@@ -69,7 +67,7 @@ async def run_runner(settings: Settings, fleet: Fleet, stop: asyncio.Event) -> N
                     await runner.run(stop)
 
 
-class Runner:
+class Runner(Holder):
     def __init__(
         self,
         settings: Settings,
@@ -122,7 +120,7 @@ class Runner:
         )
         intake = Intake(database, sources, consumer, dispatcher, background)
         self._watchdog = Watchdog(settings, fleet, member, lease)
-        self._finished: deque[tuple[float, list[int]]] = deque()
+        self._line_reports = LineReports(lines)
         self._announced = False
 
         metrics.WORKERS.set(settings.prefetch)
@@ -213,13 +211,14 @@ class Runner:
         self._dispatcher.review()
         return must_tell
 
-    async def rejoin(self) -> None:
+    async def before_rejoining(self) -> None:
         """The fleet has given our permits and rows to others, so our open calls are beyond the cap."""
         log.warning("this replica was declared lost; it drops its running jobs and joins again")
         self._shares.forfeit()
         self._dispatcher.drop_claims()
         await asyncio.sleep(self._settings.heartbeat_s / 10)  # for their sockets to close
-        await self._member.join()
+
+    def rejoined(self) -> None:
         self._dispatcher.drop_claims()  # what was claimed meanwhile had no owner, and may have been rescued
 
     async def _watch_jobs(self) -> None:
@@ -249,31 +248,9 @@ class Runner:
         return self._shares.tell() | {"hungry": hungry}
 
     def report(self) -> dict[str, Any]:
-        lines, now = self._dispatcher.lines, time.monotonic()
-        self._finished.append((now, [line.finished for line in lines]))
-        # The window starts at the last sample before any work, so that a fresh backlog's rate is right at once.
-        while len(self._finished) > 1 and (
-            now - self._finished[0][0] > _RATE_WINDOW_S or self._finished[0][1] == self._finished[1][1]
-        ):
-            self._finished.popleft()
-        since, before = self._finished[0]
-        rates = {line.task.name: line.finished - count for line, count in zip(lines, before, strict=True)}
-        return {
+        return self._line_reports.read() | {
             "busy": self._workers.busy,
-            "in_flight": self._lease.permits.in_flight,
             "problem": self._consumer.problem,
-            "closed": {line.task.name: line.closed for line in lines if line.closed},
             "limits": self._shares.limits._asdict(),
             "held_back": self._shares.held_back(),
-            "needs": {
-                line.task.name: route.shape.model for line in lines if (route := line.needs or line.last_held_on)
-            },
-            "finished": {line.task.name: line.finished for line in lines if line.finished},
-            "per_second": {task: count / (now - since) for task, count in rates.items() if count},
-            "unclaimed": {
-                topology.queue_for(line.task.name, priority): sum(delivery.claim is None for delivery in queue)
-                for line in lines
-                for priority, queue in ((1, line.urgent), (2, line.normal))
-                if queue
-            },
         }

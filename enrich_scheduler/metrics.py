@@ -12,10 +12,11 @@ from prometheus_client.registry import Collector
 from yarl import URL
 
 from enrich_fleet import topology
+from enrich_fleet.actions.lane_status import RULES
+from enrich_fleet.actions.status import status
+from enrich_fleet.actions.status_report import Status
 from enrich_fleet.database import Database
-from enrich_fleet.lane_status import RULES
 from enrich_fleet.settings import Settings
-from enrich_fleet.status import Status, status
 
 
 class _Ledger(Collector):

@@ -14,8 +14,8 @@ import yaml
 from rig import ONE_TASK, until
 
 from enrich_console.local.daemon import accepts, free_port
+from enrich_fleet.actions.lane_status import RULES, LaneStatus
 from enrich_fleet.admission import Policy, explain
-from enrich_fleet.lane_status import RULES, LaneStatus
 from enrich_fleet.lanes import BUILT_IN
 from enrich_fleet.task import Task
 from loadtest.model_server import failure

@@ -5,9 +5,9 @@ import typing
 
 from rig import until
 
+from enrich_fleet.actions.why import Code, why
 from enrich_fleet.database import Database
 from enrich_fleet.settings import Settings
-from enrich_fleet.why import Code, why
 from loadtest.model_server import failure
 
 APP = """

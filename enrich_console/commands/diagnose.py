@@ -22,7 +22,7 @@ from enrich_console.commands.common import (
 
 if TYPE_CHECKING:
     from enrich_console.doctor.findings import Checkup
-    from enrich_fleet.why import Why
+    from enrich_fleet.actions.why import Why
 
 commands = typer.Typer()
 
@@ -41,10 +41,11 @@ def try_(
     import uvloop
 
     from enrich_console.render_trial import show_trial
+    from enrich_fleet.actions.trial import try_task
     from enrich_fleet.app import load_app
     from enrich_fleet.errors import EnrichError
     from enrich_fleet.logs import configure_logs
-    from enrich_fleet.trial import try_task
+    from enrich_fleet.text import counted
 
     if keys and limit is not None:
         raise EnrichError("Give either keys or --limit.")
@@ -55,11 +56,11 @@ def try_(
         trial = uvloop.run(try_task(settings, fleet, task, keys or (), rows, parse_payload(payload)))
     report(trial, as_json, lambda _: show_trial(trial, full))
     if failed := [row for row in trial.rows if row.state == "failed"]:
-        first = failed[0]
+        first, tried = failed[0], counted(len(trial.rows), "row")
         hint = " (`enrich doctor` checks LLM_URL and the model)" * (
             first.cause in ("configuration", "pool_unreachable")
         )
-        raise EnrichError(f"{len(failed)} of {len(trial.rows)} rows failed. Row {first.key}: {first.error}{hint}")
+        raise EnrichError(f"{len(failed)} of {tried} failed. Row {first.key}: {first.error}{hint}")
 
 
 @contextlib.contextmanager
@@ -80,7 +81,7 @@ def why(
     task: TaskName, key: Annotated[str, typer.Argument(metavar="KEY")], app: UnusedApp = None, as_json: Json = False
 ) -> None:
     """What has become of one row, and what to do next."""
-    from enrich_fleet.why import why as explain
+    from enrich_fleet.actions.why import why as explain
 
     settings = read_settings()
     report(connected(settings, lambda database: explain(settings, database, task, key)), as_json, _show_why)

@@ -70,8 +70,10 @@ def replay(
 
 def _show_replayed(result: "Replayed") -> None:
     from enrich_console.render import say_if_unpublished
+    from enrich_fleet.text import counted
 
-    print(f"{'Would replay' if result.dry_run else 'Replayed'} {result.replayed:,} rows.")
+    print(f"{'Would replay' if result.dry_run else 'Replayed'} {counted(result.replayed, 'row')}.")
     if result.exhausted:
-        print(f"{result.exhausted:,} stay dead: they have used up DLQ_MAX_REPLAYS. --force replays them too.")
+        stay = counted(result.exhausted, "stays", "stay")
+        print(f"{stay} dead, having used up DLQ_MAX_REPLAYS. --force replays such rows too.")
     say_if_unpublished(result.broker_problem)

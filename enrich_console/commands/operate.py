@@ -17,7 +17,7 @@ from enrich_console.commands.common import (
 )
 
 if TYPE_CHECKING:
-    from enrich_fleet.enqueue import Enqueued
+    from enrich_fleet.actions.enqueue import Enqueued
     from enrich_fleet.settings import Settings
 
 commands = typer.Typer()
@@ -34,7 +34,7 @@ def enqueue(
     as_json: Json = False,
 ) -> None:
     """Record rows in the ledger and publish them."""
-    from enrich_fleet.enqueue import enqueue_all, enqueue_keys
+    from enrich_fleet.actions.enqueue import enqueue_all, enqueue_keys
     from enrich_fleet.errors import EnrichError
 
     if everything == bool(keys) or (everything and payload):
@@ -93,12 +93,13 @@ def _register_if_new(settings: "Settings", task: str) -> None:
 
 def _show_enqueued(result: "Enqueued") -> None:
     from enrich_console.render import say, say_if_unpublished
+    from enrich_fleet.text import counted
 
-    say(f"Enqueued {result.enqueued:,} rows of {result.task}.")
+    say(f"Enqueued {counted(result.enqueued, 'row')} of {result.task}.")
     if result.unchanged:
-        say(f"{result.unchanged:,} are already under way, or have finished on the same input.")
+        say(f"{counted(result.unchanged, 'is', 'are')} already under way, or finished on the same input.")
     if result.missing:
-        say(f"{len(result.missing):,} keys have no eligible row: {', '.join(result.missing[:10])}")
+        say(f"{counted(len(result.missing), 'key has', 'keys have')} no eligible row: {', '.join(result.missing[:10])}")
     say_if_unpublished(result.broker_problem)
 
 
@@ -108,7 +109,7 @@ def status(
 ) -> None:
     """Rows by state, queue depth, rate and replicas, and what each task is waiting on."""
     from enrich_console.render import show_status
-    from enrich_fleet.status import status as read_status
+    from enrich_fleet.actions.status import status as read_status
 
     settings = read_settings()
     report(

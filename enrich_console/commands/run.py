@@ -116,6 +116,7 @@ def migrate(app: App = None, as_json: Json = False) -> None:
     from enrich_fleet import schema
     from enrich_fleet.app import load_app
     from enrich_fleet.database import Database
+    from enrich_fleet.text import counted
 
     settings = read_settings(app)
     fleet = load_app(settings.enrich_app) if settings.enrich_app else None
@@ -125,7 +126,6 @@ def migrate(app: App = None, as_json: Json = False) -> None:
             return await schema.migrate(database, fleet)
 
     applied, tasks = asyncio.run(run()), list(fleet.tasks if fleet else ())
-    summary = (
-        f"Applied {len(applied)} migrations. Registered tasks: {', '.join(tasks) or 'none, as no --app was given'}."
-    )
+    names = ", ".join(tasks) or "none, as no --app was given"
+    summary = f"Applied {counted(len(applied), 'migration')}. Registered tasks: {names}."
     print(json.dumps({"applied": applied, "tasks": tasks}) if as_json else summary)

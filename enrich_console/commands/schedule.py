@@ -7,7 +7,7 @@ import typer
 from enrich_console.commands.common import Json, UnusedApp, connected, connected_with_broker, read_settings, report
 
 if TYPE_CHECKING:
-    from enrich_fleet.schedule_controls import Schedules, Ticked
+    from enrich_fleet.actions.schedules import Schedules, Ticked
 
 commands = typer.Typer(help="List, pause and run the app's schedules.", no_args_is_help=True)
 Name = Annotated[str, typer.Argument(metavar="SCHEDULE")]
@@ -16,7 +16,7 @@ Name = Annotated[str, typer.Argument(metavar="SCHEDULE")]
 @commands.command("list")
 def list_(app: UnusedApp = None, as_json: Json = False) -> None:
     """Each schedule's next time, and how its last tick went."""
-    from enrich_fleet.schedule_controls import list_schedules
+    from enrich_fleet.actions.schedules import list_schedules
 
     report(connected(read_settings(), list_schedules), as_json, _show)
 
@@ -34,7 +34,7 @@ def resume(name: Name, app: UnusedApp = None, as_json: Json = False) -> None:
 
 
 def _set_paused(name: str, paused: bool, as_json: bool) -> None:
-    from enrich_fleet.schedule_controls import pause_schedule
+    from enrich_fleet.actions.schedules import pause_schedule
 
     result = connected(read_settings(), lambda database: pause_schedule(database, name, paused))
     report(result, as_json, lambda _: print(f"{name} is {'paused' if paused else 'resumed'}."))
@@ -43,7 +43,7 @@ def _set_paused(name: str, paused: bool, as_json: bool) -> None:
 @commands.command()
 def run(name: Name, app: UnusedApp = None, as_json: Json = False) -> None:
     """Add a tick now, also if it is paused. Its next time stays."""
-    from enrich_fleet.schedule_controls import run_schedule
+    from enrich_fleet.actions.schedules import run_schedule
 
     report(connected_with_broker(read_settings(), lambda db, broker: run_schedule(db, broker, name)), as_json, _ticked)
 

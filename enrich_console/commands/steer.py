@@ -17,9 +17,9 @@ from enrich_console.commands.common import (
 )
 
 if TYPE_CHECKING:
-    from enrich_fleet.controls import Budget, Cancelled, Paused
-    from enrich_fleet.orphans import Pruned
-    from enrich_fleet.rerun import Rerun
+    from enrich_fleet.actions.controls import Budget, Cancelled, Paused
+    from enrich_fleet.actions.orphans import Pruned
+    from enrich_fleet.actions.rerun import Rerun
 
 commands = typer.Typer()
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Count, and change nothing.")]
@@ -38,12 +38,14 @@ def resume(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None
 
 
 def _set_paused(task: str, paused: bool, as_json: bool) -> None:
-    from enrich_fleet.controls import set_paused
+    from enrich_fleet.actions.controls import set_paused
+    from enrich_fleet.text import counted
 
     def show(result: "Paused") -> None:
         print(f"{task} is {'paused' if paused else 'resumed'}.")
         if result.cancelled_rows:
-            print(f"{result.cancelled_rows:,} rows stay cancelled. `enrich rerun {task} --cancelled` runs them.")
+            stay = counted(result.cancelled_rows, "row stays", "rows stay")
+            print(f"{stay} cancelled. `enrich rerun {task} --cancelled` runs them.")
 
     report(connected(read_settings(), lambda database: set_paused(database, task, paused)), as_json, show)
 
@@ -51,15 +53,17 @@ def _set_paused(task: str, paused: bool, as_json: bool) -> None:
 @commands.command()
 def cancel(task: TaskName, app: UnusedApp = None, as_json: Json = False) -> None:
     """Cancel a task's open rows, and stop its sweep until `resume`. Results stay."""
-    from enrich_fleet.controls import cancel as cancel_task
+    from enrich_fleet.actions.controls import cancel as cancel_task
+    from enrich_fleet.text import counted
 
     def show(result: "Cancelled") -> None:
-        print(f"Cancelled {result.cancelled:,} rows of {task}. Its sweep is stopped until `enrich resume {task}`.")
+        rows = counted(result.cancelled, "row")
+        print(f"Cancelled {rows} of {task}. Its sweep is stopped until `enrich resume {task}`.")
         if result.cancelled:
             print(f"Cancelled rows stay so until `enrich rerun {task} --cancelled`.")
         if result.running:
             print(
-                f"{result.running:,} were running: those that have called the model finish, and the rest are cancelled."
+                f"Of the {result.running:,} running, those that have called the model finish. The rest are cancelled."
             )
 
     report(connected_with_broker(read_settings(), lambda db, broker: cancel_task(db, broker, task)), as_json, show)
@@ -74,7 +78,7 @@ def budget(
     as_json: Json = False,
 ) -> None:
     """Have a task pause once it has spent so many tokens. With no number, show its budget."""
-    from enrich_fleet.controls import read_budget, set_budget
+    from enrich_fleet.actions.controls import read_budget, set_budget
     from enrich_fleet.errors import EnrichError
 
     def show(result: "Budget") -> None:
@@ -103,9 +107,10 @@ def rerun(
     as_json: Json = False,
 ) -> None:
     """Run finished rows again. Their old results stay readable until they are replaced."""
+    from enrich_fleet.actions.rerun import Choice
+    from enrich_fleet.actions.rerun import rerun as run_again
     from enrich_fleet.app import load_app
-    from enrich_fleet.rerun import Choice
-    from enrich_fleet.rerun import rerun as run_again
+    from enrich_fleet.text import counted
 
     settings, choice = (
         read_settings(app),
@@ -116,7 +121,7 @@ def rerun(
     def show(result: "Rerun") -> None:
         from enrich_console.render import say_if_unpublished
 
-        print(f"{'Would rerun' if dry_run else 'Rerunning'} {result.rows:,} rows of {task}.")
+        print(f"{'Would rerun' if dry_run else 'Rerunning'} {counted(result.rows, 'row')} of {task}.")
         say_if_unpublished(result.broker_problem)
 
     report(
@@ -138,13 +143,16 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Delete the results of rows that have gone."""
+    from enrich_fleet.actions.orphans import prune_orphans
     from enrich_fleet.errors import EnrichError
-    from enrich_fleet.orphans import prune_orphans
+    from enrich_fleet.text import counted
 
     def show(result: "Pruned") -> None:
-        print(f"{'Would delete' if dry_run else 'Deleted'} {result.rows:,} rows and {result.results:,} results.")
+        rows, results = counted(result.rows, "row"), counted(result.results, "result")
+        print(f"{'Would delete' if dry_run else 'Deleted'} {rows} and {results}.")
         if result.filtered_out:
-            print(f"Kept {result.filtered_out:,} rows that only fail the task's filter. --filtered deletes them too.")
+            kept = counted(result.filtered_out, "row that only fails", "rows that only fail")
+            print(f"Kept {kept} the task's filter. --filtered deletes them too.")
 
     if not orphans:
         raise EnrichError("Say what to delete: --orphans.")
@@ -160,7 +168,7 @@ def cap(
     as_json: Json = False,
 ) -> None:
     """Change how many calls the fleet may have open, without a redeploy."""
-    from enrich_fleet.controls import set_cap
+    from enrich_fleet.actions.controls import set_cap
     from enrich_fleet.errors import EnrichError
 
     if reset == (calls is not None):

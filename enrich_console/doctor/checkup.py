@@ -10,9 +10,11 @@ from enrich_console.doctor.ledger import check_ledger, check_source
 from enrich_console.doctor.models import check_models
 from enrich_console.doctor.replicas import check_replicas
 from enrich_console.doctor.servers import check_broker, check_database
+from enrich_fleet.actions.caller import calling
+from enrich_fleet.actions.status import status
+from enrich_fleet.actions.status_report import Status
 from enrich_fleet.app import load_app
 from enrich_fleet.broker import Broker
-from enrich_fleet.caller import calling
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.fleet import Fleet
@@ -21,7 +23,6 @@ from enrich_fleet.registry import stored_table
 from enrich_fleet.schema import require_schema
 from enrich_fleet.settings import Settings, likely_typos
 from enrich_fleet.source import Source
-from enrich_fleet.status import Status, status
 from enrich_fleet.text import excerpt, one_line
 
 

@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator
 from enrich_console.doctor import SQL
 from enrich_console.doctor.findings import Finding, ok, problem, warning
 from enrich_fleet import topology
+from enrich_fleet.actions.status_report import Status, TaskStatus
+from enrich_fleet.actions.waits import pause_reason
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.queries import SQL as SHARED
 from enrich_fleet.settings import Settings
 from enrich_fleet.source import Source
-from enrich_fleet.status import Status, TaskStatus
-from enrich_fleet.waits import pause_reason
+from enrich_fleet.text import counted
 from enrich_scheduler.rescuer import shortfall
 
 _SCHEDULER = "A live scheduler mends this by itself. Start one, or see its log."
@@ -55,7 +56,9 @@ async def check_ledger(
         yield problem(f"model {hold.model}", found, "Mend that. The fleet probes, and goes on by itself.")
     for name, count in status.unknown_tasks.items():
         yield warning(
-            f"task {name}", f"{count:,} requests name it, but no app has it.", "Deploy one, or mend the sender."
+            f"task {name}",
+            f"{counted(count, 'request names', 'requests name')} it, but no app has it.",
+            "Deploy one, or mend the sender.",
         )
     for task in status.tasks:
         name, subject = task.name, f"task {task.name}"
@@ -66,10 +69,14 @@ async def check_ledger(
             yield warning(subject, "A cancel stopped its sweep.", f"`enrich resume {name}` restarts it.")
         if task.stale:
             yield warning(
-                subject, f"{task.stale:,} results are stale.", f"`enrich rerun {name} --stale` replaces them."
+                subject,
+                f"{counted(task.stale, 'result is', 'results are')} stale.",
+                f"`enrich rerun {name} --stale` replaces them.",
             )
         if dead := task.states["dead"]:
-            yield warning(subject, f"{dead:,} rows are dead.", f"`enrich dlq list {name}` has their causes.")
+            yield warning(
+                subject, f"{counted(dead, 'row is', 'rows are')} dead.", f"`enrich dlq list {name}` has their causes."
+            )
     if broker:
         first = {task.name: await _audit(settings, database, broker, task.name) for task in status.tasks}
         # A busy fleet's figures are a moment apart, so only what a second look confirms is reported.

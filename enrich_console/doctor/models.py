@@ -5,19 +5,16 @@ from collections.abc import AsyncIterator
 from pydantic import BaseModel
 
 from enrich_console.doctor.findings import Finding, ok, problem, warning
-from enrich_fleet.caller import Caller
+from enrich_fleet.actions.caller import Caller
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.lanes import DEFAULT_LANE
 from enrich_fleet.llm import answers
-from enrich_fleet.llm.faults import CallFailed, Sign
+from enrich_fleet.llm.faults import CallFailed
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
 from enrich_fleet.settings import Settings
 
-# It does not ask for JSON, so JSON comes back only from a server that enforces the schema.
-_QUESTION = "Reply with OK."
 _TOKENS = 64
-_ABOUT_THE_REQUEST = (Sign.CONFIGURATION, Sign.REJECTED, Sign.TOO_LONG)
 
 
 class Greeting(BaseModel):
@@ -46,7 +43,7 @@ async def check_models(settings: Settings, fleet: Fleet | None, caller: Caller) 
             reply = await _ask(caller, model._replace(max_tokens=8))
         except CallFailed as fault:
             action = "Check LLM_URL, and that the proxy and its backends are up."
-            if fault.sign in _ABOUT_THE_REQUEST:
+            if fault.about_the_request:
                 action = "Check the model's name, LLM_API_KEY and its budget, and that LLM_URL ends in /v1."
             yield problem(subject, str(fault), action)
             continue
@@ -76,5 +73,4 @@ async def _check_shape(caller: Caller, shape: Shape, subject: str) -> Finding:
 
 
 async def _ask(caller: Caller, shape: Shape) -> Reply:
-    content = [_QUESTION] if shape.embedding else [{"role": "user", "content": _QUESTION}]
-    return await caller.send("doctor", DEFAULT_LANE, shape, content)
+    return await caller.send("doctor", DEFAULT_LANE, shape, shape.probe())

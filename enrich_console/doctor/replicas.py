@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from enrich_console.doctor.findings import Finding, ok, problem, warning
+from enrich_fleet.actions.status_report import Status
 from enrich_fleet.fleet import Fleet
-from enrich_fleet.status import Status
+from enrich_fleet.text import counted
 
 # Each replica's own business.
 _MAY_DIFFER = ("metrics_port", "enrich_app", "enrich_release")
@@ -56,10 +57,10 @@ def _check_tasks(status: Status, fleet: Fleet | None) -> Iterator[Finding]:
 def _explain_concurrency(status: Status) -> Finding:
     runners = [replica for replica in status.replicas if replica.live and replica.role == "runner"]
     prefetches = Counter(runner.settings["prefetch"] for runner in runners)
-    product = " + ".join(f"PREFETCH {prefetch} × {count} runners" for prefetch, count in prefetches.items())
+    product = " + ".join(f"PREFETCH {prefetch} × {counted(count, 'runner')}" for prefetch, count in prefetches.items())
     usable = status.usable_workers
     spare = ", one of them the hot spare" * status.hot_spare
-    found = f"{product} = {status.workers} workers{spare}, for a cap of {status.cap}."
+    found = f"{product} = {counted(status.workers, 'worker')}{spare}, for a cap of {status.cap}."
     if usable >= status.cap:
         return ok("concurrency", f"{found} The cap binds.")
     if usable < status.workers - status.hot_spare:

@@ -8,7 +8,7 @@ from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
 from enrich_fleet.management import broker_figures
 from enrich_fleet.settings import Settings
-from enrich_fleet.source import quote
+from enrich_fleet.source_sql import quote
 
 # What a rolling deploy opens before the old replica has gone.
 _SPARE_CONNECTIONS = 15

@@ -12,11 +12,12 @@ from mcp.types import ToolAnnotations
 from dlq_replay.listing import DeadLetters, list_dead
 from enrich_console.graph import open_graph, register_sources
 from enrich_console.web.backend import Backend
+from enrich_fleet.actions.schedules import Schedules, list_schedules
+from enrich_fleet.actions.status import status
+from enrich_fleet.actions.status_report import Status
+from enrich_fleet.actions.why import Why, why
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.profiling.report import GroupBy, ProfileReport, profile
-from enrich_fleet.schedule_controls import Schedules, list_schedules
-from enrich_fleet.status import Status, status
-from enrich_fleet.why import Why, why
 from enrich_kg.drains.controls import Drain, Sources, drain_status, list_sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync

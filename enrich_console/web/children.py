@@ -53,7 +53,7 @@ class Children:
         try:
             return model.model_validate_json(output)
         except ValidationError:
-            raise _failure(command, code, output, log) from None
+            raise _failure(command, code, log) from None
 
     async def _run(self, *arguments: str) -> tuple[int, bytes, bytes]:
         pipe, line = asyncio.subprocess.PIPE, (sys.executable, "-I", "-S", tether.__file__, *COMMAND, *arguments)
@@ -105,10 +105,8 @@ async def _disconnected(request: Request) -> None:
         pass
 
 
-def _failure(command: str, code: int, output: bytes, log: bytes) -> Exception:
+def _failure(command: str, code: int, log: bytes) -> Exception:
     last = log.decode(errors="replace").strip().rpartition("\n")[2]
-    if output:
-        return HTTPException(502, f"The tasks file wrote to the stdout of `enrich {command}`, and spoiled its report.")
     if _ERROR not in last or code != 1:
         return HTTPException(502, f"`enrich {command}` ended with exit code {code} and no report. {last}".strip())
     # Only the message crosses from the child, so the kind of error is read from it.

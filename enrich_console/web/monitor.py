@@ -17,10 +17,11 @@ from pydantic import BaseModel
 from enrich_console.web.backend import Backend
 from enrich_console.web.overview import Overview, Point, Problem, point_of
 from enrich_fleet import topology
+from enrich_fleet.actions.status import status
+from enrich_fleet.actions.status_report import Status
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Loop
-from enrich_fleet.status import Status, status
 from enrich_fleet.text import one_line
 
 Watch = Callable[[Backend], Awaitable[BaseModel]]

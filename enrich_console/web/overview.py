@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from enrich_fleet import topology
-from enrich_fleet.status import Status
+from enrich_fleet.actions.status_report import Status
 
 
 class Problem(BaseModel):

@@ -39,6 +39,11 @@ class CallFailed(EnrichError):
         self.cost: float | None = None
 
     @property
+    def about_the_request(self) -> bool:
+        """The server is up, and objects to what it was asked."""
+        return self.sign in (Sign.CONFIGURATION, Sign.REJECTED, Sign.TOO_LONG)
+
+    @property
     def may_have_run(self) -> bool:
         return self.sign in (Sign.UNCLEAR, Sign.TIMEOUT, Sign.NOT_AN_ANSWER, Sign.DROPPED)
 

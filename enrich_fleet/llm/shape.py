@@ -17,6 +17,11 @@ class Shape(NamedTuple):
     def output_name(self) -> str:
         return self.output.__name__ if self.output else ""
 
+    def probe(self) -> list[Any]:
+        """The content of a tiny call. It does not ask for JSON, so that comes only from a server that enforces it."""
+        question = "Reply with OK."
+        return [question] if self.embedding else [{"role": "user", "content": question}]
+
     def body(self, content: list[Any]) -> dict[str, Any]:
         """The request for these messages, or for these texts to embed."""
         if self.embedding:

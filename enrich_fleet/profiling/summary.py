@@ -59,7 +59,7 @@ class Summary:
     ended_at: float = 0
     outcomes: Counter[str] = field(default_factory=Counter)
     usage: Counter[str] = field(default_factory=Counter)
-    """Sums of Usage.figures."""
+    """The sums that Usage.add_to keeps."""
     run: Times = field(default_factory=Times)
     queue_wait: Times = field(default_factory=Times)
     permit_wait: Times = field(default_factory=Times)

@@ -7,8 +7,8 @@ import time
 
 import psutil
 
+from enrich_fleet.actions.enqueue import enqueue_keys
 from enrich_fleet.broker import Broker
-from enrich_fleet.enqueue import enqueue_keys
 from enrich_fleet.errors import EnrichError
 from loadtest.bench import history, tasks
 from loadtest.bench.site import Site

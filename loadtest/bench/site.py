@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 import psutil
 
+from enrich_fleet.actions.enqueue import enqueue_all
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.enqueue import enqueue_all
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.settings import Settings, load_settings
 from loadtest.bench import tasks

@@ -9,9 +9,10 @@ from collections.abc import AsyncIterator, Callable
 
 import orjson
 
+from enrich_fleet.actions.enqueue import publish_now
+from enrich_fleet.actions.status import status
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.enqueue import publish_now
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.inbox import NORMAL
@@ -22,7 +23,6 @@ from enrich_fleet.offers import CHUNK, Offer, offer
 from enrich_fleet.queries import SQL as SHARED
 from enrich_fleet.schema import migrate
 from enrich_fleet.settings import Settings
-from enrich_fleet.status import status
 from enrich_fleet.task import LOADTEST
 from enrich_runner.runner import run_runner
 from loadtest.load import SQL

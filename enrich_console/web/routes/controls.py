@@ -4,7 +4,7 @@ from fastapi import APIRouter
 
 from enrich_console.web.backend import Connected, KnownTask
 from enrich_console.web.bodies import Body
-from enrich_fleet import controls
+from enrich_fleet.actions import controls
 
 router = APIRouter()
 

@@ -10,11 +10,11 @@ from enrich_console.doctor.findings import Checkup
 from enrich_console.web.backend import Connected
 from enrich_console.web.bodies import Body, Keys, Text
 from enrich_console.web.children import InChild
+from enrich_fleet.actions.trial import MOST_ROWS, Trial
+from enrich_fleet.actions.why import Why
+from enrich_fleet.actions.why import why as explain
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.keys import key_text
-from enrich_fleet.trial import MOST_ROWS, Trial
-from enrich_fleet.why import Why
-from enrich_fleet.why import why as explain
 
 router = APIRouter()
 

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from enrich_console.web.backend import Connected, KnownTask
 from enrich_console.web.bodies import Body, Keys
-from enrich_fleet.enqueue import Enqueued, enqueue_all, enqueue_keys
+from enrich_fleet.actions.enqueue import Enqueued, enqueue_all, enqueue_keys
 
 router = APIRouter()
 

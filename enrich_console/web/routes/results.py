@@ -6,10 +6,10 @@ from fastapi import APIRouter
 
 from enrich_console.web.backend import Connected
 from enrich_console.web.bodies import Body, Keys, Text
+from enrich_fleet.actions.orphans import Pruned, prune_orphans
+from enrich_fleet.actions.rerun import Choice, Rerun
+from enrich_fleet.actions.rerun import rerun as run_again
 from enrich_fleet.keys import key_text
-from enrich_fleet.orphans import Pruned, prune_orphans
-from enrich_fleet.rerun import Choice, Rerun
-from enrich_fleet.rerun import rerun as run_again
 
 router = APIRouter()
 

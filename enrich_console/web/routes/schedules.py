@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from enrich_console.web.backend import Backend, Connected
-from enrich_fleet import schedule_controls as controls
+from enrich_fleet.actions import schedules as controls
 
 router = APIRouter()
 

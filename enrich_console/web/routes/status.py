@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request
 from enrich_console.web.backend import Connected
 from enrich_console.web.monitor import Monitor
 from enrich_console.web.overview import Overview
-from enrich_fleet.status import Status
-from enrich_fleet.status import status as read_status
+from enrich_fleet.actions.status import status as read_status
+from enrich_fleet.actions.status_report import Status
 
 router = APIRouter()
 

@@ -1,11 +1,8 @@
 """A name for every wait. No I/O."""
 
-from typing import TYPE_CHECKING
-
+from enrich_fleet.actions.status_report import Status, TaskStatus
 from enrich_fleet.task import LOADTEST
-
-if TYPE_CHECKING:
-    from enrich_fleet.status import Status, TaskStatus
+from enrich_fleet.text import counted
 
 
 def pause_reason(task: str, paused_by: str) -> str:
@@ -17,7 +14,7 @@ def pause_reason(task: str, paused_by: str) -> str:
     }[paused_by]
 
 
-def waits(report: "Status", task: "TaskStatus", sweep_problem: str | None, retry_in_s: float | None) -> list[str]:
+def waits(report: Status, task: TaskStatus, sweep_problem: str | None, retry_in_s: float | None) -> list[str]:
     """Why the task's open rows have no result yet, most pressing first."""
     able = [replica for replica in report.replicas if replica.live and task.name in replica.tasks]
     runners = [replica for replica in able if replica.role == "runner"]
@@ -35,7 +32,7 @@ def waits(report: "Status", task: "TaskStatus", sweep_problem: str | None, retry
     reasons = [
         task.paused_by and pause_reason(task.name, task.paused_by),
         task.cancelled and f"its sweep was stopped by a cancel; `enrich resume {task.name}` restarts it",
-        task.awaiting and f'results of "{task.after}", for {task.awaiting:,} rows',
+        task.awaiting and f'results of "{task.after}", for {counted(task.awaiting, "row")}',
         *(f'{hold.kind} hold on model "{hold.model}": {hold.reason}' for hold in holds),
         *(() if task.paused else rules),
         sweep_problem and f"the sweep: {sweep_problem}",

@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
+from enrich_fleet.actions.status import status
 from enrich_fleet.database import BAD_VALUE, Database
 from enrich_fleet.keys import key_text
 from enrich_fleet.queries import SQL
 from enrich_fleet.registry import registered, source_from
 from enrich_fleet.settings import Settings
 from enrich_fleet.source import Found, Source
-from enrich_fleet.status import status
-from enrich_fleet.text import one_line
+from enrich_fleet.text import counted, one_line
 
 Code = Literal[
     "no_such_row", "filtered_out", "not_swept", "not_enqueued", "requested", "changed",
@@ -170,7 +170,8 @@ class _Inquiry:
         ahead = await self._database.value(SQL["count_ahead"], task, row["id"], row["priority"], queued_at)
         eta = f", which does {mine.per_minute:,.0f} a minute" if mine.per_minute else ""
         fact = (
-            f"It waits behind {ahead:,} rows of its task{eta}. The task waits on: {'; '.join(mine.waiting_on) or '-'}."
+            f"It waits behind {counted(ahead, 'row')} of its task{eta}. "
+            f"The task waits on: {'; '.join(mine.waiting_on) or '-'}."
         )
         hurry = f", or move it ahead with `enrich enqueue {task} {self._typed}`" * (row["priority"] > 1)
         return _Answer("waiting", fact, f"Wait{hurry}.")

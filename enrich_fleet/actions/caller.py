@@ -7,12 +7,12 @@ from typing import Any
 
 from enrich_fleet.database import Database
 from enrich_fleet.lanes import Lane
-from enrich_fleet.lease import Lease
+from enrich_fleet.lease import Holder, Lease
 from enrich_fleet.listener import FLEET, Listener
 from enrich_fleet.llm.gateway import Gateway
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape
-from enrich_fleet.membership import FleetView, Membership
+from enrich_fleet.membership import Membership
 from enrich_fleet.queries import SQL
 from enrich_fleet.settings import Settings
 
@@ -21,7 +21,6 @@ _LANE = Lane("(command)")
 
 class Caller:
     def __init__(self, settings: Settings, gateway: Gateway) -> None:
-        self.member: Membership | None = None
         self._settings, self._gateway = settings, gateway
         self.lease: Lease | None = None
         self._alone = asyncio.Semaphore(settings.llm_max_in_flight)
@@ -42,30 +41,6 @@ class Caller:
             return self._settings.llm_max_in_flight, self._settings.prefetch
         return self.lease.cap, sum(peer.workers for peer in self.lease.runners()) or self._settings.prefetch
 
-    # It holds a lease and has no workers.
-
-    def demand(self) -> dict[str, Any]:
-        return {}
-
-    def report(self) -> dict[str, Any]:
-        return {"in_flight": self.lease.permits.in_flight if self.lease else 0}
-
-    def shares(self) -> dict[str, int]:
-        return {}
-
-    def borrowed(self) -> int:
-        return 0
-
-    def see(self, view: FleetView) -> None:
-        pass
-
-    async def settle(self, shares: dict[str, int], turn: int) -> bool:
-        return False
-
-    async def rejoin(self) -> None:
-        assert self.member
-        await self.member.join()
-
 
 @contextlib.asynccontextmanager
 async def calling(settings: Settings, database: Database | None) -> AsyncIterator[Caller]:
@@ -73,9 +48,9 @@ async def calling(settings: Settings, database: Database | None) -> AsyncIterato
     async with Gateway(settings) as gateway, contextlib.AsyncExitStack() as parts:
         caller = Caller(settings, gateway)
         if database and (await database.fetch(SQL["find_schema"]))[0]["has_migrations"]:
-            member = caller.member = await parts.enter_async_context(Membership(settings, "caller", {}))
+            member = await parts.enter_async_context(Membership(settings, "caller", {}))
             await member.join()
-            lease = caller.lease = Lease(settings, member, caller)
+            lease = caller.lease = Lease(settings, member, Holder())
             await parts.enter_async_context(lease)
             await parts.enter_async_context(Listener(database, FLEET, lease.wake, settings.lease_s))
         yield caller

@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from enrich_fleet.actions.caller import Caller, calling
 from enrich_fleet.admission import Policy
-from enrich_fleet.caller import Caller, calling
 from enrich_fleet.database import Database
 from enrich_fleet.errors import EnrichError, no_such
 from enrich_fleet.fleet import Fleet

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from enrich_fleet.actions.enqueue import publish_now
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.enqueue import publish_now
 from enrich_fleet.errors import EnrichError
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.inbox import NORMAL, choose_priority

@@ -4,9 +4,9 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
+from enrich_fleet.actions.enqueue import publish_now
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.enqueue import publish_now
 from enrich_fleet.errors import no_such
 from enrich_fleet.queries import SQL
 
