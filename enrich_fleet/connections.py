@@ -53,9 +53,9 @@ class Connections:
                 yield own
 
     @contextlib.asynccontextmanager
-    async def connection(self) -> AsyncIterator[Any]:
+    async def connection(self, reset: bool) -> AsyncIterator[Any]:
         callers_error = None
-        async with self.database() as database, database.connection() as connection:
+        async with self.database() as database, database.connection(lent=reset) as connection:
             before = _holding.get()
             _holding.set(True)
             if undone := _rehearsing.get() and connection.transaction():

@@ -98,7 +98,8 @@ class Database:
         return Unreachable(f"Postgres at {self._address()} is not answering: {one_line(error)}")
 
     @contextlib.asynccontextmanager
-    async def connection(self) -> AsyncIterator[Any]:
+    async def connection(self, *, lent: bool = False) -> AsyncIterator[Any]:
+        """One that is `lent` to an app's code is reset afterwards."""
         with self._connecting():
             pool = self._pool or await self._open()
             connection = await pool.acquire()
@@ -114,14 +115,29 @@ class Database:
                 raise self._unreachable(error) from error
             raise
         finally:
-            await pool.release(connection)
+            try:
+                if lent:
+                    await self._reset(connection)
+            finally:
+                await pool.release(connection)
 
     @contextlib.asynccontextmanager
-    async def transaction(self, idle_limit_s: float) -> AsyncIterator[Any]:
+    async def transaction(self, idle_limit_s: float, *, lent: bool = False) -> AsyncIterator[Any]:
         """The server ends it after `idle_limit_s` of silence, so that a frozen process cannot keep its locks."""
-        async with self.connection() as connection, connection.transaction():
+        async with self.connection(lent=lent) as connection, connection.transaction():
             await connection.execute(SQL["limit_idle_transaction"], str(max(1, round(idle_limit_s * 1000))))
             yield connection
+
+    async def _reset(self, connection: Any) -> None:
+        """A SET TIME ZONE left behind would change keys and input hashes, and a SET ROLE the next job's rights."""
+        if self.behind_pooler or is_closed(connection):  # a pooler has given the session to somebody else already
+            return
+        with contextlib.suppress(Exception):  # its work is done, and must not fail for this
+            if not connection.is_in_transaction():
+                await connection.execute(SQL["reset_session"], timeout=_CONNECT_TIMEOUT_S)
+                return
+        with contextlib.suppress(asyncpg.InterfaceError):
+            connection.terminate()
 
     async def fetch(self, sql: str, *arguments: Any, timeout_s: float | None = None) -> list[asyncpg.Record]:
         while True:

@@ -20,8 +20,8 @@ class Envelope(NamedTuple):
     ours: bool
 
 
-def pack(task: str, target_key: str, trigger: str) -> bytes:
-    return msgpack.packb({"v": VERSION, "task": task, "target_key": target_key, "trigger": trigger})
+def pack(task: str, target_key: str, trigger: str, row: int) -> bytes:
+    return msgpack.packb({"v": VERSION, "task": task, "target_key": target_key, "trigger": trigger, "ledger_id": row})
 
 
 def unpack(body: bytes, content_type: str | None) -> Envelope:
@@ -37,4 +37,4 @@ def unpack(body: bytes, content_type: str | None) -> Envelope:
     if not isinstance(fields, dict) or "task" not in fields or "target_key" not in fields:
         raise EnrichError("the body is not a map with task and target_key")
     check_name(fields["task"])
-    return Envelope(fields["task"], key_text(fields["target_key"]), "v" in fields and "trigger" in fields)
+    return Envelope(fields["task"], key_text(fields["target_key"]), "ledger_id" in fields)

@@ -1,7 +1,7 @@
 """The exceptions that cross module borders."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class EnrichError(Exception):
@@ -41,6 +41,15 @@ class Unavailable(Exception):
     def __init__(self, reason: str = "", *, retry_after: float | None = None) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+
+
+def causes(error: BaseException, depth: int = 20) -> Iterator[BaseException]:
+    """It and what lies behind it. A handler may wrap a failed call in its own error, or even in Skip."""
+    yield error
+    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]
+    for link in inner:
+        if link and depth:
+            yield from causes(link, depth - 1)
 
 
 def no_such(kind: str, name: str, known: Iterable[str], place: str = "") -> NotFound:

@@ -77,8 +77,6 @@ class Fleet:
         """
         rules = self._check_declaration(name, source, lane, pool)
         source, chain = self._follow(name, source, after)
-        if keep_s is not None and (source or not isinstance(keep_s, int | float) or not 0 < keep_s < math.inf):
-            raise EnrichError(f'keep_s= of "{name}" must be above 0, and is only for a task without a source.')
 
         def declare(handler: H) -> H:
             if not is_async_with(handler, 1):
@@ -100,9 +98,11 @@ class Fleet:
         version: str | int | None = None,
         pool: Pool | None = None,
         after: str | None = None,
+        keep_s: float | None = None,
         model: str | None = None,
         system: str | None = None,
         max_tokens: int | None = None,
+        temperature: float | None = None,
         max_input_chars: int | None = None,
     ) -> None:
         """Declare a task that fills in `prompt` from each row, asks the model and stores the answer.
@@ -116,17 +116,21 @@ class Fleet:
         for option, value in (("max_tokens", max_tokens), ("max_input_chars", max_input_chars)):
             if value is not None and not (isinstance(value, int) and value > 0):
                 raise EnrichError(f'{option}= of "{name}" must be a whole number above 0.')
+        if temperature is not None and not (isinstance(temperature, int | float) and 0 <= temperature <= 2):
+            raise EnrichError(f'temperature= of "{name}" must be a number from 0 to 2.')
         template = Prompt(name, prompt, source, max_input_chars, self.tasks[after] if after else None)
 
         async def ask(job: Job) -> Any:
             values = job.row if source else {"key": job.key} | (job.payload if isinstance(job.payload, dict) else {})
             text = template.render(values, job.after)
-            return await job.llm.chat(text, output=output, model=model, system=system, max_tokens=max_tokens)
+            return await job.llm.chat(
+                text, output=output, model=model, system=system, max_tokens=max_tokens, temperature=temperature
+            )
 
         recipe = versions.recipe(prompt, system, json_schema(output) if output else None) if version is None else None
-        shape = Shape(model or "", output=output, max_tokens=max_tokens)
+        shape = Shape(model or "", output=output, max_tokens=max_tokens, temperature=temperature)
         self._add(
-            Task(name, ask, rules, source, str(version), output, shape, pool, None, chain, recipe).for_model(None)
+            Task(name, ask, rules, source, str(version), output, shape, pool, keep_s, chain, recipe).for_model(None)
         )
 
     def schedule(
@@ -194,7 +198,8 @@ class Fleet:
         With an asyncpg `connection`, the request commits or rolls back with that connection's transaction.
         """
         source = self.tasks[task].source if task in self.tasks else None
-        async with self.connection() if connection is None else contextlib.nullcontext(connection) as used:
+        lent = self.connection(reset=False) if connection is None else contextlib.nullcontext(connection)
+        async with lent as used:
             await inbox.append(task, keys, len(source.key) if source else None, used, priority, payload)
 
     async def run(self, task: str, payload: Any = None, *, timeout_s: float = 120) -> Any:
@@ -206,9 +211,12 @@ class Fleet:
             raise EnrichError(f'Task "{task}" has a source table, so enqueue its keys instead.')
         return await run_and_wait(self.connections, task, payload, timeout_s)
 
-    def connection(self) -> contextlib.AbstractAsyncContextManager[Any]:
-        """An asyncpg connection to the fleet's database. If it is lost under a job, the job is retried uncharged."""
-        return self.connections.connection()
+    def connection(self, *, reset: bool = True) -> contextlib.AbstractAsyncContextManager[Any]:
+        """An asyncpg connection to the fleet's database. If it is lost under a job, the job is retried uncharged.
+
+        Code that leaves no setting or lock on the session can save a round trip with `reset=False`.
+        """
+        return self.connections.connection(reset)
 
     def connected(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Keep a pool for this object's calls, which otherwise each connect. A runner does so by itself."""
@@ -244,6 +252,9 @@ class Fleet:
         return replace(ours, where=where), (after, *earlier.after)
 
     def _add(self, task: Task) -> None:
+        keep_s = task.keep_s
+        if keep_s is not None and (task.source or not isinstance(keep_s, int | float) or not 0 < keep_s < math.inf):
+            raise EnrichError(f'keep_s= of "{task.name}" must be above 0, and is only for a task without a source.')
         if task.output:
             json_schema(task.output)  # raises now for a model that has none
         for other in self.tasks:

@@ -141,7 +141,7 @@ class Lease(Loop):
         if self._member.role == "runner" or not caps:
             caps.append(self._settings.llm_max_in_flight)
         self.cap = view.pool.cap_override or min(caps)
-        self.fleet_limit = min(self.cap, view.pool.allowed or self.cap)
+        self.fleet_limit = min(self.cap, view.pool.allowed or self.cap, view.pool.ceiling or self.cap)
         demands = [Demand(p.id, *(p.demand.get(name, 0) for name in Demand._fields[1:])) for p in peers]
         # A silent replica's permits are out of reach until its lease ends.
         stranded = sum(peer.permits for peer in holders) - sum(peer.permits for peer in peers)

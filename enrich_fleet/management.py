@@ -14,7 +14,8 @@ from enrich_fleet.settings import Settings
 
 
 class BrokerFigures(NamedTuple):
-    unacked: dict[str, int]
+    unacked: dict[str, int | None]
+    """None for a queue without statistics, which a broker may be set not to collect."""
     alarm: bool
 
 
@@ -43,7 +44,7 @@ async def broker_figures(settings: Settings) -> BrokerFigures | None:
             )
             queues, alarms = await asyncio.gather(*(request.build().send() for request in requests))
             queues.error_for_status()
-            unacked = {queue["name"]: queue.get("messages_unacknowledged", 0) for queue in await queues.json()}
+            unacked = {queue["name"]: queue.get("messages_unacknowledged") for queue in await queues.json()}
     except (PyreqwestError, ValueError, TypeError, KeyError):
         return None
     return BrokerFigures(unacked, alarms.status == 503)

@@ -59,6 +59,7 @@ class PoolState:
     ramping: bool = False
     revision: int = 0
     age_s: float = 0
+    ceiling: int | None = None
 
 
 @dataclass(slots=True)

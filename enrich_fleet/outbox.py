@@ -42,7 +42,7 @@ async def refill_dead_letters(database: Database, broker: Broker, task: str, tim
 
 
 def _message(task: str, row: asyncpg.Record) -> Message:
-    body = envelope.pack(task, row["target_key"], row["trigger"])
+    body = envelope.pack(task, row["target_key"], row["trigger"], row["id"])
     if row["state"] == "dead":
         headers = ("x-attempt", row["attempts"]), ("x-cause", row["cause"])
         return Message(topology.DEAD_LETTER_EXCHANGE, task, body, envelope.CONTENT_TYPE, headers)

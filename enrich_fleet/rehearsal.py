@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from enrich_fleet.errors import RowError, Skip, Unavailable
+from enrich_fleet.errors import RowError, Skip, Unavailable, causes
 from enrich_fleet.job import Job
 from enrich_fleet.llm.answers import content_of
 from enrich_fleet.llm.client import LLM, Send
@@ -70,14 +70,16 @@ class Rehearser:
         job = Job(task.name, key, row, payload, 1, self.llm, after)
         try:
             stored = task.encode(await task.handler(job))
-        except Skip as skip:
-            return self.ended(key, "skipped", "skipped", str(skip))
-        except CallFailed as fault:
-            return self.ended(key, "failed", fault.sign.value, str(fault))
-        except RowError as error:
-            return self.ended(key, "failed", error.cause, str(error))
-        except Unavailable as error:
-            return self.ended(key, "failed", "unavailable", str(error))
+        except Exception as error:
+            for link in causes(error):
+                if isinstance(link, CallFailed | RowError):
+                    cause = link.sign.value if isinstance(link, CallFailed) else link.cause
+                    return self.ended(key, "failed", cause, str(link))
+            if isinstance(error, Skip):
+                return self.ended(key, "skipped", "skipped", str(error))
+            if isinstance(error, Unavailable):
+                return self.ended(key, "failed", "unavailable", str(error))
+            raise
         done = self.ended(key, "done", None, None)
         done.value, done.commit_hooks = stored and json.loads(stored), len(job.hooks)
         return done

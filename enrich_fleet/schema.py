@@ -39,7 +39,7 @@ async def migrate(
     if fleet and sources is None:
         sources = await check_sources(database, fleet)
     try:
-        async with database.transaction(_IDLE_LIMIT_S) as connection:
+        async with database.transaction(_IDLE_LIMIT_S, lent=True) as connection:
             await connection.execute(SQL["lock_setup"], timeout=3600)
             applied = await _apply_migrations(connection)
             for task in fleet.tasks.values() if fleet else ():

@@ -64,11 +64,18 @@ class Source:
             if not await self.has_unique_index():
                 for (repeated,) in await self._fetch("source_repeated_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
                     raise EnrichError(f'The key ({key}) of "{name}" is not unique: {repeated!r:.80} is there twice.')
-            nullable = not all(self.columns[column].required for column in self.table.key)
-            if nullable and await self._fetch("source_null_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
-                raise EnrichError(f'The key ({key}) of "{name}" is NULL in some rows. Fill it in or add a where=.')
+            if problem := await self.null_keys():
+                raise EnrichError(problem)
         except (*BAD_VALUE, asyncpg.InterfaceError) as error:
             raise self._unreadable(error) from error
+
+    async def null_keys(self) -> str | None:
+        """What to tell the operator, if an eligible row has no key."""
+        nullable = not all(self.columns[column].required for column in self.table.key)
+        if nullable and await self._fetch("source_null_key", timeout_s=_WHOLE_TABLE_TIMEOUT_S):
+            key = ", ".join(self.table.key)
+            return f'The key ({key}) of "{self.table.name}" is NULL in some rows. Fill it in or add a where=.'
+        return None
 
     async def look_up(self, keys: Sequence[str]) -> list[Found]:
         """One answer per key, in order. Raises a BAD_VALUE error for text that is not of the key's type."""

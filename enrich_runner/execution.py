@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from enrich_fleet.errors import EnrichError, RowError, Unavailable, Unreachable
+from enrich_fleet.errors import EnrichError, RowError, Unavailable, Unreachable, causes
 from enrich_fleet.job import Job
 from enrich_fleet.llm.client import LLM
 from enrich_fleet.llm.reply import Reply
@@ -113,8 +113,7 @@ class Execution:
             return after_error(settings, claim, self._overdue_error())
         if self.interrupted:
             return Outcome(claim, "queued")
-        # A handler may wrap a failed call in its own error, or even in Skip. It is still a failed call.
-        for link in _chain(error):
+        for link in causes(error):
             if isinstance(link, Held):
                 self.held_on = link.route
                 # Behind the task's other rows, which may need another model or none.
@@ -166,11 +165,3 @@ class Execution:
         self.calls_waiting += waiting
         self._calls_open += opened
         self.profile.stall(self.calls_waiting > 0 and not self._calls_open)
-
-
-def _chain(error: BaseException, depth: int = 20) -> Iterator[BaseException]:
-    yield error
-    inner = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__ or error.__context__]
-    for link in inner:
-        if link and depth:
-            yield from _chain(link, depth - 1)

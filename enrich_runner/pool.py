@@ -66,7 +66,7 @@ class Pool:
     def route(self, task: Task, shape: Shape) -> Route:
         key = task.name, shape.model, shape.embedding, shape.output_name
         if key not in self._routes:
-            self._routes[key] = Route(task, shape, self._settings.lease_s)
+            self._routes[key] = Route(task, shape, self._settings.lease_s, self._settings.llm_timeout_s / 2)
         return self._routes[key]
 
     def hold_on(self, route: Route) -> Hold | None:
@@ -152,6 +152,8 @@ class Pool:
             # It counts toward the row's run of pool errors only if the row is the first to draw it.
             first = route.may_call.is_set() and not route.failures and not self.hold_on(route)
             route.may_call.clear()
+            if fault.sign is Sign.OVERLOADED:
+                self._background.start(self.throttle.strained(fault.retry_after))
             self._background.start(self._obey(route, fault))
             return _decided(Verdict(healthy=first))
 

@@ -51,8 +51,13 @@ class Prober:
 
         started_at = time.monotonic()
         # A max_tokens that is too large for the model fails every row, so it has to be part of the question.
-        fault = await self._probe(route, route.shape if about_request else _brief(route.shape))
-        if fault is None:
+        fault, answer_s = await self._timed_probe(route, route.shape if about_request else _brief(route.shape))
+        answers = fault is None or (fault.sign is Sign.TIMEOUT and route.succeeded_at > started_at)
+        if answers and route.shows_a_queue(answer_s) and self._lease.fleet_limit > 1:
+            # Some servers queue what they cannot take, where others refuse it.
+            route.settle(healthy=False)
+            await self._throttle.strained(self._settings.llm_timeout_s)
+        elif fault is None:
             for doubt in route.doubts:  # a slow answer may have waited for the pool to come back
                 doubt.in_company |= time.monotonic() - started_at > self._patience_s(route)
             route.succeeded(started_at, probe=True)
@@ -112,16 +117,20 @@ class Prober:
             return patient.result()
 
     async def _probe(self, route: Route, shape: Shape) -> CallFailed | None:
+        return (await self._timed_probe(route, shape))[0]
+
+    async def _timed_probe(self, route: Route, shape: Shape) -> tuple[CallFailed | None, float]:
         await self._lease.permits.acquire(PROBES)
+        began = time.monotonic()
         try:
             with contextlib.suppress(RowError):  # an oversized reply is still a reply
                 await self._gateway.send(route.task.name, route.task.lane, shape, shape.probe())
         except CallFailed as fault:
-            return fault
+            return fault, time.monotonic() - began
         finally:
             self._lease.permits.release(PROBES)
         self.model_answered_at[shape.model] = time.monotonic()
-        return None
+        return None, time.monotonic() - began
 
 
 def _brief(shape: Shape) -> Shape:

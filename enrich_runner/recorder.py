@@ -61,7 +61,7 @@ class Recorder:
         async def attempt() -> None:
             nonlocal began
             began = False
-            async with self._hook_turns, self._database.transaction(self._settings.lease_s) as connection:
+            async with self._hook_turns, self._database.transaction(self._settings.lease_s, lent=True) as connection:
                 began = True
                 await _run_hooks(outcome, connection)
                 # Last, so that the ledger row is locked only for the commit.

@@ -29,7 +29,7 @@ class Doubt:
 
 
 class Route:
-    def __init__(self, task: Task, shape: Shape, memory_s: float) -> None:
+    def __init__(self, task: Task, shape: Shape, memory_s: float, slow_s: float) -> None:
         self.task, self.shape = task, shape
         self.model_scope = Scope(shape.model)
         self.own_scope = Scope(shape.model, task.name, shape.output_name)
@@ -43,7 +43,7 @@ class Route:
         self.may_call = asyncio.Event()
         self.may_call.set()
         self._onset = 0.0
-        self._memory_s = memory_s
+        self._memory_s, self._slow_s = memory_s, slow_s
         self._false_alarms: deque[float] = deque(maxlen=3)
 
     @property
@@ -65,8 +65,12 @@ class Route:
         # A call that began before a failure proves nothing: a server that is shutting down still finishes those.
         if started_at > self._onset:
             self.failures, self.failing_since = 0, None
-        if self.doubts:
+        # Nor does a slow one: like those that timed out, it may have stood in the server's queue. A probe will tell.
+        if self.doubts and (probe or not self.shows_a_queue(now - started_at)):
             self.settle(healthy=True, before=started_at)
+
+    def shows_a_queue(self, answer_s: float) -> bool:
+        return answer_s > self._slow_s and any(doubt.fault.sign is Sign.TIMEOUT for doubt in self.doubts)
 
     def failed(self, fault: CallFailed, started_at: float, fleet_was_busy: bool) -> Doubt:
         now = time.monotonic()

@@ -18,10 +18,21 @@ class Throttle:
             return
         self._answered_revision = revision
         limit = self._lease.fleet_limit
-        smaller = max(1, limit - max(1, limit // 4))
+        smaller = _smaller(limit)
         if await self._database.write(SQL["set_allowed"], revision, smaller, False) and limit == self._lease.cap:
             log.warning("the pool is refusing calls, so the fleet makes fewer at once", permits=smaller)
         self._lease.wake()
+
+    async def strained(self, cost_s: float) -> None:
+        """Overload that cost this long: a Retry-After, or a call's whole deadline in the server's queue.
+
+        Feeling for such a limit every few seconds would leave no time to work, so the fleet stays below it for long.
+        """
+        limit, stay_s = self._lease.fleet_limit, min(10 * cost_s, 20 * self._settings.lease_s)
+        level = min(limit, max(self._in_use() + 1, limit // 2))
+        for ceiling, _ in await self._database.write(SQL["note_strain"], _smaller(level), cost_s, stay_s):
+            if ceiling:
+                log.warning("the pool is overloaded again; the cap may be too high", permits=ceiling, for_s=stay_s)
 
     async def grow(self) -> None:
         """After an outage, double. After refusals, feel for the limit a little at a time."""
@@ -35,5 +46,12 @@ class Throttle:
 
     def restart_level(self) -> int:
         """Where a ramp begins: a little above what other models are using."""
-        in_use = sum(min(peer.permits, peer.demand.get("calls", 0)) for peer in self._lease.peers())
-        return in_use + self._lease.permits.in_flight + max(1, self._lease.cap // 8)
+        return self._in_use() + max(1, self._lease.cap // 8)
+
+    def _in_use(self) -> int:
+        others = sum(min(peer.permits, peer.demand.get("calls", 0)) for peer in self._lease.peers())
+        return others + self._lease.permits.in_flight
+
+
+def _smaller(limit: int) -> int:
+    return max(1, limit - max(1, limit // 4))

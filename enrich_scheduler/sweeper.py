@@ -12,7 +12,7 @@ from enrich_fleet.offers import Offer, offer
 from enrich_fleet.queries import SQL as SHARED
 from enrich_fleet.settings import Settings
 from enrich_fleet.source import Source
-from enrich_fleet.text import excerpt, one_line
+from enrich_fleet.text import counted, excerpt, one_line
 from enrich_scheduler import SQL
 
 _SMALLEST_PAGE, _LARGEST_PAGE = 20, 5000
@@ -104,7 +104,9 @@ class Sweeper(Loop):
         return (time.monotonic() - began) * _REST
 
     async def _end(self) -> float:
-        problem = f"{self._too_long:,} rows are left out: their keys are over {limits.KEY_BYTES:,} bytes"
-        await self._database.fetch(SQL["end_sweep"], self._task, self._eligible, problem if self._too_long else None)
+        problem = await self._source.null_keys()
+        if self._too_long:
+            problem = f"it leaves out {counted(self._too_long, 'row')} with a key over {limits.KEY_BYTES:,} bytes"
+        await self._database.fetch(SQL["end_sweep"], self._task, self._eligible, problem)
         self._begin(None)
         return self._settings.sweep_interval_s

@@ -52,7 +52,7 @@ class Rig:
     def __init__(self, env, folder, model):
         self.env, self.folder, self.model, self.processes = env, folder, model, []
         self.database_url = env["DATABASE_URL"]
-        self._connection = None
+        self._connection, self._turn = None, asyncio.Lock()
         self.app(ONE_TASK)
 
     def app(self, code, name="tasks.py"):
@@ -88,20 +88,25 @@ class Rig:
     async def connect(self):
         return await asyncpg.connect(self.database_url)
 
+    @contextlib.asynccontextmanager
     async def _connected(self):
-        if self._connection is None or self._connection.is_closed():
-            self._connection = await self.connect()
-        return self._connection
+        async with self._turn:  # a model's script may ask while the test does
+            if self._connection is None or self._connection.is_closed():
+                self._connection = await self.connect()
+            yield self._connection
 
     async def sql(self, script):
-        await (await self._connected()).execute(script)
+        async with self._connected() as connection:
+            await connection.execute(script)
 
     async def rows(self, query, *arguments):
-        return [tuple(row) for row in await (await self._connected()).fetch(query, *arguments)]
+        async with self._connected() as connection:
+            return [tuple(row) for row in await connection.fetch(query, *arguments)]
 
     async def value(self, query, *arguments):
         with contextlib.suppress(asyncpg.UndefinedTableError):  # the services have not migrated yet
-            return await (await self._connected()).fetchval(query, *arguments)
+            async with self._connected() as connection:
+                return await connection.fetchval(query, *arguments)
 
     async def docs(self, count, special=None):
         """Rows 1 to count say "doc N", unless `special` gives other text."""
@@ -135,11 +140,12 @@ class Rig:
                    FROM enrich.replicas WHERE role = 'runner'"""
         await until(lambda: self.value(query, count))
 
-    async def full_pass(self):
+    async def full_pass(self, task="%"):
         """Wait for a sweep that began after now."""
         for _ in range(2):
             now = await self.value("SELECT now()")
-            await until(lambda now=now: self.value("SELECT bool_and(swept_at > $1) FROM enrich.tasks", now))
+            query = "SELECT bool_and(swept_at > $1) FROM enrich.tasks WHERE name LIKE $2"
+            await until(lambda now=now, query=query: self.value(query, now, task))
 
     def prompts(self):
         return [call.prompt for call in self.model.calls if not call.is_probe]

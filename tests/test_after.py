@@ -34,7 +34,7 @@ async def test_it_waits_for_the_earlier_result_and_reruns_only_when_that_changes
     assert await rig.states() == {"done": 3, "skipped": 3, "dead": 1, "pending": 2}
     why = await rig.cli("why", "second", 3)
     assert (why["answer"], why["next_action"]) == ("waiting_for_task", "`enrich why first 3`.")
-    assert (await rig.cli("status"))["tasks"][1]["waiting_on"] == ['results of "first", for 1 rows']
+    assert (await rig.cli("status"))["tasks"][1]["waiting_on"] == ['results of "first", for 1 row']
 
     async def calls_after(change):
         rig.model.calls.clear()
@@ -84,7 +84,7 @@ async def test_adding_after_to_a_finished_task_only_makes_it_stale(rig):
     rig.fleet()
     await rig.reaches(done=10)
     await rig.cli("migrate", "--app", rig.app(CHAIN, "new_tasks.py"))
-    await until(lambda: rig.value("SELECT swept_at > now() - interval '0.3 s' FROM enrich.tasks WHERE name = 'second'"))
+    await rig.full_pass("second")
     await rig.cli("enqueue", "second", "--all")
     second = (await rig.cli("status"))["tasks"][1]
     assert (second["stale"], len(rig.prompts())) == (5, 10)

@@ -149,3 +149,34 @@ async def test_a_handler_cannot_turn_a_failed_call_into_a_skip(rig):
     rig.model.script = script
     rig.fleet()
     await rig.reaches(dead=2)
+
+
+async def test_a_prompt_that_the_server_cuts_by_a_little_is_told_from_one_that_just_looks_so(rig):
+    rig.app('fleet.llm_task("facts", source=docs, prompt="{body}", system="", temperature=0)')
+    await rig.docs(0, {1: "word " * 4200, 2: "word " * 2048, 3: "word " * 2500})
+
+    async def ollama(call):
+        return completion(call, "fine", prompt_tokens=min(4096, len(call.prompt.split())))
+
+    rig.model.script = ollama
+    await rig.cli("up", "--until-idle")
+    assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), ("done", None), ("done", None)]
+    assert sorted(call.body.get("max_tokens", 0) for call in rig.model.calls) == [0, 0, 0, 1, 1]
+    assert {call.body["temperature"] for call in rig.model.calls} == {0}
+
+
+async def test_a_row_that_dies_on_new_text_no_longer_shows_the_old_texts_answer(rig):
+    await rig.docs(2)
+    rig.fleet()
+    await rig.reaches(done=2)
+
+    async def script(call):
+        return failure(400, "maximum context length", {"x-litellm-call-id": "call-7"})
+
+    rig.model.script = script
+    await rig.sql("UPDATE docs SET body = 'edited' WHERE id = 1")
+    await rig.cli("rerun", "facts", 2)
+    await rig.reaches(dead=2)
+    assert await rig.rows("SELECT id FROM enrich.facts") == [(2,)]
+    assert await rig.value("SELECT count(*) FROM enrich.results") == 2
+    assert await rig.value("SELECT bool_and(raw_reply LIKE 'x-litellm-call-id: call-7%') FROM enrich.attempts")

@@ -73,10 +73,11 @@ async def test_enqueue_publishes_persistent_envelopes_once(rig):
     report = await rig.cli("enqueue", "facts", "-", stdin=keys.encode())
     assert (report["enqueued"], report["missing"]) == (10_000, ["10001"])
     assert (await rig.cli("enqueue", "facts", "--all"))["unchanged"] == 10_000
-    assert await rig.depth("enrich.facts") == 10_000
+    await rig.depth_reaches("enrich.facts", 10_000)
     async with rig.channel() as channel:
         message = await (await channel.get_queue("enrich.facts")).get()
-    assert msgpack.unpackb(message.body) == {"v": 1, "task": "facts", "target_key": "1", "trigger": "manual"}
+    fields = {"v": 1, "task": "facts", "target_key": "1", "trigger": "manual", "ledger_id": 1}
+    assert msgpack.unpackb(message.body) == fields
     assert (message.delivery_mode, message.headers["x-attempt"]) == (2, 1)
 
 
@@ -99,10 +100,12 @@ async def test_dead_letters_are_listed_filtered_and_replayed_up_to_the_limit(rig
     shown = (await rig.run("dlq", "list")).out
     assert ("[red]odd" in shown, "\x1b" in shown) == (True, False)
 
-    assert (await rig.cli("dlq", "replay", "--dry-run"))["replayed"] == await rig.depth("enrich.facts.dlq") == 5
+    assert (await rig.cli("dlq", "replay", "--dry-run"))["replayed"] == 5
+    await rig.depth_reaches("enrich.facts.dlq", 5)
     assert (await rig.cli("dlq", "replay", "facts", "--key", "01"))["replayed"] == 1
     assert (await rig.cli("dlq", "replay", "--cause", "input_too_long"))["replayed"] == 2
-    assert (await rig.depth("enrich.facts.dlq"), await rig.depth("enrich.facts")) == (2, 3)
+    await rig.depth_reaches("enrich.facts.dlq", 2)
+    await rig.depth_reaches("enrich.facts", 3)
     assert await rig.ledger("attempts, trigger", "state = 'queued'") == [(0, "replay")] * 3
 
     rig.fleet()
@@ -122,10 +125,12 @@ async def test_a_replay_that_is_killed_half_way_loses_and_doubles_nothing(rig):
     rig.start("scheduler", SWEEP=0)
     await until(lambda: rig.value("SELECT bool_and(due_at IS NULL) FROM enrich.task_state"))
     await rig.depth_reaches("enrich.facts.dlq", 3000)
+    await rig.cli("dlq", "replay", "facts", 3000)
+    await rig.depth_reaches("enrich.facts.dlq", 2999)  # a refill so much larger than the replay is the scheduler's
     blocker = await rig.connect()
     await blocker.execute("BEGIN; SELECT FROM enrich.task_state WHERE target_key = '2500' FOR UPDATE")
     replay = rig.start("dlq", "replay")
-    await until(lambda: rig.value("SELECT count(*) = 2000 FROM enrich.task_state WHERE replays = 1"))
+    await until(lambda: rig.value("SELECT count(*) = 2001 FROM enrich.task_state WHERE replays = 1"))
     replay.kill()
     await blocker.close()
     await rig.cli("dlq", "replay")
@@ -139,8 +144,9 @@ async def test_status_metrics_and_logs_show_a_running_fleet(rig):
     await rig.docs(40)
     rig.gate(lambda call: int(call.prompt.split()[1]) > 10)
     ports = free_port(), free_port()
+    rig.set(LEASE_S=30)
     rig.start("scheduler", METRICS_PORT=ports[0])
-    runner = rig.start("runner", METRICS_PORT=ports[1], PREFETCH=4, LEASE_S=30)
+    runner = rig.start("runner", METRICS_PORT=ports[1], PREFETCH=4)
     await until(lambda: len(rig.prompts()) == 14)
 
     async def complete_status():
@@ -180,7 +186,8 @@ async def test_up_runs_on_local_services_whose_data_stays_and_leaves_nothing_run
             await until(lambda: up.log.read_text().count("runner started") == 2)
             await rig.cli("enqueue", "ping", "kept")
             family = psutil.Process(up.pid).children(recursive=True)
-            listening = [c for process in family for c in process.net_connections() if c.status == "LISTEN"]
+            pids = {process.pid for process in family}
+            listening = [c for c in psutil.net_connections() if c.pid in pids and c.status == "LISTEN"]
             assert {connection.laddr.ip for connection in listening} - {"::1"} == {"127.0.0.1"}
             up.signal(signal.SIGINT)
             assert await up.exit_code() == 0

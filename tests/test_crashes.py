@@ -66,7 +66,7 @@ async def test_b3_the_row_that_kills_runners_is_found_and_up_restarts_them(rig):
     status = await rig.cli("up", "--replicas", 2, "--until-idle", LEASE_S=4, MAX_ATTEMPTS=2, PREFETCH=8)
     assert status["tasks"][0]["states"]["done"] == 199
     assert await rig.ledger("target_key, state, cause", "attempts > 0") == [("77", "dead", "crash")]
-    assert await rig.depth("enrich.facts.dlq") == 1
+    await rig.depth_reaches("enrich.facts.dlq", 1)
 
 
 async def test_b8_junk_is_parked_and_an_unknown_task_waits_for_a_capable_runner(rig):
@@ -77,7 +77,7 @@ async def test_b8_junk_is_parked_and_an_unknown_task_waits_for_a_capable_runner(
         (b"", None),
         (b"[]", "application/json"),
         (msgpack.packb({"task": "facts", "target_key": "not a number"}), None),
-        (msgpack.packb({"task": "facts", "target_key": "002"}), None),
+        (msgpack.packb({"v": 1, "task": "facts", "target_key": "002", "trigger": "manual"}), None),
         (json.dumps({"task": "facts", "target_key": 3}).encode(), "application/json"),
         (msgpack.packb({"task": "newer", "target_key": "1"}), None),
     ]
@@ -132,9 +132,9 @@ async def test_b12_a_handler_that_blocks_past_the_lease_runs_once_and_is_named(r
 async def test_a_slow_queue_is_not_flooded_but_a_lost_batch_is_published_again(rig):
     await rig.docs(300)
     rig.gate()
-    rig.fleet(LEASE_S=3, PREFETCH=4)
+    rig.fleet(LEASE_S=9, PREFETCH=4)
     await rig.reaches(running=4, queued=296)
-    await asyncio.sleep(6)  # a dozen of the rescuer's passes
+    await asyncio.sleep(8)  # five of the rescuer's passes
     assert "missing from the broker" not in rig.scheduler.log.read_text()
 
     await rig.sql("""

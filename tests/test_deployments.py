@@ -13,8 +13,8 @@ from enrich_console.local.services import scratch_folder, scratch_services
 
 
 async def test_b10_long_waits_never_trip_the_brokers_ack_timeout(tmp_path):
-    """The timeout and the fleet's timers are both a fifth of their smallest and default values."""
-    with scratch_services("{consumer_timeout, 12000}, {channel_tick_interval, 500}") as (postgres, rabbitmq):
+    """The timeout is a quarter of its smallest value, and the fleet's timers a fifth of their defaults."""
+    with scratch_services("{consumer_timeout, 15000}, {channel_tick_interval, 500}") as (postgres, rabbitmq):
         async with open_rig(postgres.urls() | rabbitmq.urls(), tmp_path) as rig:
             rig.app(THREE_TASKS)
             rig.set(SWEEP=0, PREFETCH=4)

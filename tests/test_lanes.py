@@ -75,8 +75,10 @@ async def test_a_thousand_maint_jobs_hold_one_worker_keep_moving_and_leave_the_r
     await notes.start()
     notes.block("bulk")
     await notes.enqueue("bulk", 100)
+    gate = notes.block("chore")
     await notes.enqueue("chore", 1000, 0.003)
     await notes.enqueue("other-chore", 1)
+    gate.unlink()
     await until(lambda: notes.done("chore", 300))
     assert await notes.done("other-chore", 1)
     gate = notes.block("chore")
@@ -185,7 +187,7 @@ async def test_an_interactive_call_gets_the_next_free_permit(rig):
 
 async def test_the_soft_timeout_cancels_and_retries_but_not_for_waiting_on_a_permit(rig):
     rig.app("""
-        fleet.lane("enrichment", timeout_s=2)
+        fleet.lane("enrichment", timeout_s=4)
         @fleet.task("slow", source=docs)
         async def slow(job):
             if job.key == "1" and job.attempt == 1:
@@ -193,13 +195,13 @@ async def test_the_soft_timeout_cancels_and_retries_but_not_for_waiting_on_a_per
             return await job.llm.chat(job.row["body"])
     """)
     await rig.docs(14, {2: "hang"})
-    rig.model.latency_s = 0.25
+    rig.model.latency_s = 0.45
     rig.gate(lambda call: call.prompt == "hang")
     rig.fleet(LLM_MAX_IN_FLIGHT=1, MAX_ATTEMPTS=2)
     await rig.reaches(dead=1, done=13)
     failures = await rig.rows("SELECT target_key, cause FROM enrich.attempts WHERE charged ORDER BY 1")
     assert failures == [("1", "job_timeout"), ("2", "job_timeout"), ("2", "job_timeout")]
-    assert all(float(call.headers["x-litellm-timeout"]) < 2 for call in rig.model.calls if not call.is_probe)
+    assert all(float(call.headers["x-litellm-timeout"]) < 4 for call in rig.model.calls if not call.is_probe)
     assert rig.model.peak == 1
 
 
@@ -211,4 +213,4 @@ async def test_a_pool_that_hangs_past_the_soft_timeout_costs_no_attempts(rig):
     await until(lambda: rig.value("SELECT kind FROM enrich.holds"))
     answer.set()
     await rig.reaches(done=5)
-    assert not await rig.charged()
+    assert await rig.charged() == 0

@@ -32,4 +32,4 @@ async def test_an_oversized_key_row_reply_or_result_is_named(rig):
         ("row", "input_too_long", 1),
     ]
     assert await rig.rows("SELECT result FROM enrich.big") == [("2000",)]
-    assert task["waiting_on"] == ["the sweep: 1 rows are left out: their keys are over 2,000 bytes"]
+    assert task["waiting_on"] == ["the sweep: it leaves out 1 row with a key over 2,000 bytes"]

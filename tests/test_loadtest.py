@@ -7,6 +7,7 @@ from bisect import bisect_right
 import pytest
 from rig import until
 
+from enrich_console.local.daemon import free_port
 from enrich_fleet import EnrichError
 from loadtest.load.page import render
 from loadtest.load.report import Asked, LoadReport, Production, Sample, make_plan
@@ -113,8 +114,8 @@ async def run(rig, *arguments, **env):
 
 async def left_nothing(rig):
     for table in ("task_state", "results", "attempts", "profiles"):
-        assert not await rig.value(f"SELECT count(*) FROM enrich.{table} WHERE task = '__loadtest__'")
-    assert not await rig.value("SELECT count(*) FROM enrich.tasks WHERE name = '__loadtest__'")
+        assert await rig.value(f"SELECT count(*) FROM enrich.{table} WHERE task = '__loadtest__'") == 0
+    assert await rig.value("SELECT count(*) FROM enrich.tasks WHERE name = '__loadtest__'") == 0
     assert [await rig.depth(queue) for queue in QUEUES] == [None] * 3
 
 
@@ -149,6 +150,7 @@ async def test_on_deployed_runners_it_goes_ahead_of_a_backlog_inside_the_cap(rig
 
 async def test_a_sleeping_handler_holds_a_permit(rig):
     await rig.docs(100)
+    rig.set(LEASE_S=30)
     rig.fleet(LLM_MAX_IN_FLIGHT=2, SWEEP=0)
     await rig.runners_up(1)
     test = rig.start("loadtest", "--rpm", "1", "--duration", "600", "--latency-ms", "100000", "--burst")
@@ -197,8 +199,8 @@ async def test_it_fails_on_dead_letters_and_names_their_cause(rig):
 
 
 async def test_a_later_run_clears_what_a_killed_one_left(rig):
-    rig.fleet()
     await rig.docs(1)
+    rig.fleet()
     await rig.runners_up(1)
     test = rig.start("loadtest", "--burst")
     await until(lambda: rig.value("SELECT count(*) FROM enrich.results WHERE task = '__loadtest__'"))
@@ -220,4 +222,10 @@ async def test_a_wrong_key_stops_it_at_the_trial_calls(rig):
     ran = await rig.run("loadtest", "--llm")
     assert (ran.code, "The trial calls failed: HTTP 401: bad key" in ran.err) == (1, True)
     await left_nothing(rig)
-    assert not await rig.value("SELECT count(*) FROM enrich.holds")
+    assert await rig.value("SELECT count(*) FROM enrich.holds") == 0
+
+
+async def test_metrics_that_cannot_be_read_stop_it_before_it_starts(rig):
+    ran = await rig.run("loadtest", RABBITMQ_MANAGEMENT_URL=f"http://127.0.0.1:{free_port()}")
+    assert (ran.code, "metrics cannot be read" in ran.err) == (1, True)
+    await left_nothing(rig)

@@ -105,6 +105,7 @@ async def test_prometheus_shows_true_depth_by_lane_and_answers_every_dashboard_q
             await until(lambda: opened)
 
     rig.model.script = script
+    rig.set(LEASE_S=30)  # so that the running jobs' messages stay unacked
     schedulers, runners = [free_port(), free_port()], [free_port(), free_port()]
     for port in schedulers:
         rig.start("scheduler", METRICS_PORT=port)
@@ -165,8 +166,8 @@ async def test_the_scheduler_forgets_a_task_that_has_gone_and_shows_no_old_figur
     await rig.cli("migrate")
     await rig.sql("""
         INSERT INTO enrich.tasks (name, lane, lane_rules) SELECT 'brief', 'maint', lane_rules FROM enrich.tasks;
-        INSERT INTO enrich.holds (model, task, output, kind, reason)
-        VALUES ('chat', 'facts', 'A', 'configuration', 'no'), ('chat', 'facts', 'B', 'configuration', 'no')""")
+        INSERT INTO enrich.holds (model, task, output, kind, reason, probe_at)
+        SELECT 'chat', 'facts', unnest(ARRAY['A', 'B']), 'configuration', 'no', now() + interval '1 hour' """)
     rig.start("scheduler", METRICS_PORT=port)
     await until(lambda: shows(port, 'lane="maint",queue="enrich.brief.dlq",task="brief"'))
     assert (await scrape(port)).count("enrich_held{") == 1

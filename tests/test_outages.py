@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import time
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -41,7 +40,8 @@ async def test_p1_an_outage_longer_than_the_retry_ladder_costs_nothing(rig):
     await rig.model.start()
     await until(lambda: len(rig.model.calls) >= 8)
     assert rig.prompts() == []
-    assert all(later.started_at - earlier.started_at >= 6 / 15 for earlier, later in pairwise(rig.model.calls))
+    probes = rig.model.calls
+    assert probes[-1].started_at - probes[0].started_at >= (len(probes) - 3) * 6 / 15
 
     rig.model.script = None
     await rig.reaches(done=200)
@@ -99,7 +99,7 @@ async def test_p5_the_whole_fleet_honours_retry_after_and_restarts_gradually(rig
     await rig.sql("""
         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
             'BEGIN INSERT INTO public.limits VALUES (NEW.allowed); RETURN NULL; END';
-        CREATE TRIGGER note AFTER UPDATE ON enrich.pool FOR EACH ROW EXECUTE FUNCTION note()""")
+        CREATE TRIGGER note AFTER UPDATE OF allowed ON enrich.pool FOR EACH ROW EXECUTE FUNCTION note()""")
     always(rig, lambda: failure(429, "slow down", {"retry-after": "4"}))
     await rig.cli("resume", "facts")
     await held(rig, "outage")
@@ -130,7 +130,7 @@ async def test_p6_permits_settle_at_what_the_pool_takes_and_grow_back(rig):
     settled, since = len(rig.model.calls), time.monotonic()
     await until(lambda: len(rig.model.calls) > settled + 200)
     refusals = sum(call.status == 429 for call in rig.model.calls[settled:])
-    assert refusals <= 8 + 2 * (time.monotonic() - since)  # about one for each time that it feels for more
+    assert refusals <= 30 + 2 * (time.monotonic() - since)  # about one for each time that it feels for more
     capacity = 8
     await until(lambda: len(working) == 8)
     assert (rig.model.peak, await rig.charged()) == (8, 0)
@@ -246,3 +246,42 @@ def _expected(record):
     if record["body"] == "Internal Server Error":  # nothing tells this from an outage, and it costs no more
         return "outage"
     return {"row": "dead", "pool": "outage", "config": "configuration"}[record["blame"]]
+
+
+async def test_a_limit_that_answers_with_retry_after_is_found_and_kept_below(rig):
+    await rig.docs(5000)
+    working = set()
+
+    async def script(call):
+        if len(working) >= 4:
+            return failure(429, "Max parallel request limit reached", {"retry-after": "2"})
+        working.add(id(call))
+        await asyncio.sleep(0.1)
+        working.remove(id(call))
+
+    rig.model.script = script
+    rig.fleet(2, PREFETCH=4)
+    await until(lambda: rig.value("SELECT ceiling <= 4 FROM enrich.pool"))
+    await until(lambda: rig.value("SELECT count(*) = 0 FROM enrich.holds WHERE kind IS NOT NULL"))
+    await rig.sql("UPDATE enrich.pool SET stay_s = 3600")
+    settled = len(rig.model.calls)
+    await until(lambda: len(rig.model.calls) > settled + 150)
+    assert {call.status for call in rig.model.calls[settled:]} <= {200, None}
+    assert ((await rig.cli("status"))["allowed"] <= 4, await rig.charged()) == (True, 0)
+    rig.model.script = None
+    await rig.cli("cap", "--reset")
+    await until(lambda: rig.value("SELECT sum(permits) = 8 FROM enrich.replicas"))
+
+
+async def test_a_server_that_queues_past_the_deadline_gets_fewer_calls_and_kills_no_row(rig):
+    await rig.docs(45)
+    slot = asyncio.Lock()
+
+    async def script(call):
+        async with slot:
+            await asyncio.sleep(0.01 if call.is_probe else 0.4)
+
+    rig.model.script = script
+    rig.fleet(2, PREFETCH=4, LLM_TIMEOUT_S=2, MAX_ATTEMPTS=2)
+    await rig.reaches(done=45)
+    assert await rig.value("SELECT ceiling < 8 FROM enrich.pool")

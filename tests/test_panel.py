@@ -306,8 +306,9 @@ async def test_each_outage_is_named_and_the_panel_recovers_by_itself(rig, page):
     await rig.docs(7)
     async with Link(rig.env["DATABASE_URL"]) as postgres, Link(rig.env["AMQP_URL"]) as rabbitmq:
         urls = {"DATABASE_URL": postgres.url, "AMQP_URL": rabbitmq.url}
-        url, _ = await asyncio.gather(start_console(rig, **urls), rig.cli("enqueue", "facts", "--all"))
-        await page.goto(url)
+        await rig.cli("enqueue", "facts", "--all")
+        await rig.depth_reaches("enrich.facts", 7)
+        await page.goto(await start_console(rig, **urls))
         alert, ready = page.get_by_role("alert"), cell(row(page, "tasks", "facts"), "Ready")
         await expect(ready).to_have_text("7")
 

@@ -70,7 +70,7 @@ async def test_each_action_does_and_answers_what_its_command_does(rig, api):
     assert (await api.put("/api/cap", json={"calls": 3})).json() == {"override": 3}
     await rig.depth_reaches("enrich.facts", 18)
     status = (await api.get("/api/status")).json()
-    assert (status["cap"], status["tasks"][0]["paused"], status["tasks"][0]["ready"]) == (3, True, 20)
+    assert (status["cap"], status["tasks"][0]["paused"], status["tasks"][0]["states"]["queued"]) == (3, True, 20)
     assert status.keys() == (await rig.cli("status")).keys()
     await api.post("/api/tasks/facts/resume")
     await api.delete("/api/cap")
@@ -241,7 +241,9 @@ async def test_viewers_share_readings_and_history_gathers_without_any(rig, monke
             views = [await shared.overview() for _ in range(200)]
             assert len(readings) == before == views[-1].reports["count"].at
             history = views[0].history
-            assert [point.queues["enrich.facts"][0] for point in history] == [3] * before
+            assert len(history) == before
+            # A slow quorum queue reports zeros.
+            assert {point.queues["enrich.facts"][0] for point in history if "enrich.facts" in point.queues} == {3}
             assert (await shared.overview(after=history[-2].at)).history == history[-1:]
 
             monkeypatch.setattr(monitor, "HISTORY_S", 0)

@@ -36,6 +36,7 @@ async def test_s1_an_outage_gives_each_schedule_one_catch_up_run(rig):
     rig.app(NOTHING + 'fleet.schedule("often", nothing, every=0.1); fleet.schedule("daily", nothing, cron="@daily")')
     await rig.cli("migrate")
     await rig.sql("UPDATE enrich.schedules SET next_at = now() - interval '3 days'")
+    rig.set(LEASE_S=15)
     rig.start("scheduler"), rig.start("scheduler")
     await rig.reaches(queued=2)
     first = await rig.value("SELECT next_at FROM enrich.schedules WHERE name = 'often'")

@@ -77,7 +77,7 @@ async def test_the_sweep_queues_no_more_than_its_limit(rig):
     await rig.reaches(queued=50)
     await rig.depth_reaches("enrich.facts", 50)
     (task,) = (await rig.cli("status"))["tasks"]
-    assert (task["states"]["queued"], task["ready"]) == (50, 50)
+    assert task["states"]["queued"] == 50
     assert "no live runner has this task" in task["waiting_on"]
 
 
@@ -197,9 +197,11 @@ async def test_t9_a_row_enqueued_by_name_overtakes_a_backfill(rig):
     await until(lambda: rig.model.in_flight == 8)
     await rig.cli("enqueue", "facts", 49_999)
     await until(lambda: rig.value("SELECT report -> 'unclaimed' ? 'enrich.facts.urgent' FROM enrich.replicas"))
-    while "doc 49999" not in rig.prompts():
-        turns.release()
-        await asyncio.sleep(0.2)
+    turns.release()
+    asks = "SELECT (demand ->> 'urgent')::boolean FROM enrich.replicas"
+    await until(lambda: "doc 49999" in rig.prompts() or rig.value(asks))
+    turns.release()
+    await until(lambda: "doc 49999" in rig.prompts())
     assert rig.prompts().index("doc 49999") < 16
 
 
@@ -268,3 +270,35 @@ async def test_a_view_with_unusual_types_reaches_the_model_as_postgres_writes_th
     await rig.cli("up", "--until-idle")
     assert rig.prompts() == ['[1,5) 1 year 2 mons ["x", "é"]']
     assert "No eligible row" in (await rig.run("enqueue", "t", '["k","1","extra"]')).err
+
+
+@pytest.mark.parametrize(
+    ("column", "key"),
+    [
+        ("integer", "-n"),
+        ("bigint", "9223372036854775807 - n"),
+        ("uuid", "md5(n::text)::uuid"),
+        ("varchar(30)", "repeat('9', 19) || n"),
+    ],
+)
+async def test_a_join_finds_one_result_without_reading_the_others(rig, column, key):
+    await rig.sql(f"""CREATE TABLE docs (id {column} PRIMARY KEY, body text);
+                      INSERT INTO docs SELECT {key}, n FROM generate_series(1, 5000) n""")
+    await rig.cli("migrate")
+    await rig.sql("""INSERT INTO enrich.results (task, target_key, result)
+                     SELECT 'facts', id, jsonb_build_object('summary', body) FROM docs; ANALYZE""")
+    join = "FROM docs JOIN enrich.facts USING (id)"
+    assert await rig.value(f"SELECT count(*) {join} WHERE summary = body") == 5000
+    one = f"SELECT summary {join} WHERE id = (SELECT {key} FROM (SELECT 77 AS n) one)"
+    (explained,) = json.loads(await rig.value(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {one}"))
+    assert (await rig.value(one), explained["Plan"]["Shared Hit Blocks"] < 15) == ("77", True)
+
+
+async def test_a_row_that_arrives_without_a_key_is_named(rig):
+    await rig.sql("CREATE TABLE docs (id int UNIQUE, body text); INSERT INTO docs VALUES (1, 'one')")
+    rig.fleet()
+    await rig.runners_up(1)
+    await rig.reaches(done=1)
+    await rig.sql("INSERT INTO docs VALUES (NULL, 'keyless')")
+    await rig.full_pass()
+    assert "is NULL in some rows" in (await rig.cli("status"))["tasks"][0]["waiting_on"][0]

@@ -120,3 +120,16 @@ def test_mistakes_in_a_scripted_run_are_raised():
         run_task(app(), "facts", {"bdy": "x"})
     with pytest.raises(KeyError):
         run_task(app(), "vector", after={})
+
+
+def test_a_failed_call_is_no_skip_however_the_handler_wraps_it():
+    fleet = Fleet()
+
+    @fleet.task("lenient")
+    async def lenient(job):
+        try:
+            return await job.llm.chat("?", output=Facts)
+        except EnrichError as error:
+            raise Skip("never mind") from error
+
+    assert run_task(fleet, "lenient", replies=lambda prompt: "prose").cause == "invalid_answer"

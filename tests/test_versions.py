@@ -70,6 +70,7 @@ async def test_t10_more_tokens_rerun_ten_rows_and_a_new_prompt_waits_for_rerun(r
 
 
 async def test_a_rolling_deploy_labels_each_result_with_the_version_that_made_it(rig):
+    rig.set(LEASE_S=15)
     await rig.docs(40)
     answer = rig.gate()
     rig.app(TASK % ("old", 9))

@@ -59,7 +59,7 @@ async def test_every_answer(rig):
     await expect("7", "paused", "`enrich resume facts`")
     await rig.cli("resume", "facts")
 
-    (runner,) = rig.fleet(SWEEP=0, BACKOFF_BASE_S=600, BACKOFF_MAX_S=600)
+    (runner,) = rig.fleet(SWEEP=0, LEASE_S=15, BACKOFF_BASE_S=600, BACKOFF_MAX_S=600)
     assert (await expect("1", "done")).result.value == {"summary": "doc 1"}
     await expect("2", "skipped", "blank input")
     dead = await expect("3", "dead", "context_overflow", "`enrich dlq replay facts --key=3`")

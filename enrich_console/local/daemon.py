@@ -27,9 +27,14 @@ _started: list[subprocess.Popen[bytes]] = []
 
 def free_port() -> int:
     """Below the range that the kernel hands to outgoing connections, one of which could take it during a restart."""
-    while not _is_free(port := random.SystemRandom().randrange(20_000, 32_000)):
-        pass
-    return port
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        # Its server may take seconds to listen. Until we exit, the UDP port keeps any of us from drawing it again.
+        with socket.socket(type=socket.SOCK_DGRAM) as claim, contextlib.suppress(OSError):
+            claim.bind(("127.0.0.1", port))
+            if _is_free(port):
+                claim.detach()
+                return port
 
 
 def _is_free(port: int) -> bool:

@@ -137,11 +137,12 @@ async def _read_broker(
     figures = await broker_figures(settings)
     if figures:
         # The API's figures lag, and with no runner left they are certainly out of date.
-        unacked = figures.unacked if any(replica.role == "runner" for replica in replicas) else {}
+        has_runners = any(replica.role == "runner" for replica in replicas)
         for task in tasks:
             for queue in task.queues:
-                queue.unacked = unacked.get(queue.name, 0)
-            task.unacked = sum(queue.unacked or 0 for queue in task.queues if queue.kind != "dlq")
+                queue.unacked = figures.unacked.get(queue.name) if has_runners else 0
+            known = [queue.unacked for queue in task.queues if queue.kind != "dlq" and queue.unacked is not None]
+            task.unacked = sum(known) if known else None
     if (figures and figures.alarm) or any(replica.blocked and replica.live for replica in replicas):
         return BrokerStatus(state="blocked", problem="RabbitMQ is blocked by a memory or disk alarm")
     return BrokerStatus()

@@ -51,7 +51,7 @@ def waits(report: Status, task: TaskStatus, sweep_problem: str | None, retry_in_
             {
                 "workers": f"a free worker: all {report.workers - report.hot_spare} are busy",
                 "cap": f"a free permit: the cap is {report.cap}",
-                "overload": f"a free permit: the pool refuses calls, so {report.allowed} of {report.cap} are in use",
+                "overload": f"a free permit: the pool is overloaded, so {report.allowed} of {report.cap} are in use",
                 "ramp": f"a free permit: ramping up after an outage, at {report.allowed} of {report.cap}",
             }[report.limited_by if report.in_flight else "workers"]
         )

@@ -38,6 +38,7 @@ class LLM:
         model: str | None = None,
         system: str | None = None,
         max_tokens: int | None = None,
+        temperature: float | None = None,
     ) -> M: ...
 
     @overload
@@ -49,6 +50,7 @@ class LLM:
         model: str | None = None,
         system: str | None = None,
         max_tokens: int | None = None,
+        temperature: float | None = None,
     ) -> str: ...
 
     async def chat(
@@ -59,10 +61,11 @@ class LLM:
         model: str | None = None,
         system: str | None = None,
         max_tokens: int | None = None,
+        temperature: float | None = None,
     ) -> M | str:
         """Ask the model. Returns a validated `output`, or text. An invalid answer gets one repair call."""
         size = _checked_size([prompt, system or ""])
-        shape = Shape(model or self._chat_model, False, output, max_tokens)
+        shape = Shape(model or self._chat_model, False, output, max_tokens, temperature)
         instructions = _default_system(output) if system is None else storable(system)
         messages = [{"role": "system", "content": instructions}] if instructions else []
         messages.append({"role": "user", "content": storable(prompt)})
@@ -72,7 +75,8 @@ class LLM:
             tokens = self.usage.add(reply, self._prices.get(shape.model))
             self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
             self.usage.wasted_tokens += tokens  # until the answer proves good
-            content = answers.finished_content(reply, size)
+            padded = await self._pad(shape, messages) if answers.fills_a_context(reply, size) else None
+            content = answers.finished_content(reply, size, padded)
             try:
                 answer = answers.parse(content, output) if output else answers.plain_text(content)
                 self.usage.wasted_tokens -= tokens
@@ -88,6 +92,12 @@ class LLM:
                     {"role": "user", "content": f"That was not valid: {invalid}. {again}"},
                 ]
         raise AssertionError("the repair returns or raises")
+
+    async def _pad(self, shape: Shape, messages: list[dict[str, str]]) -> Reply:
+        last = messages[-1] | {"content": messages[-1]["content"] + answers.PADDING}
+        reply = await self._send(shape._replace(max_tokens=1), [*messages[:-1], last])
+        self.usage.wasted_tokens += self.usage.add(reply, self._prices.get(shape.model))
+        return reply
 
     async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
         """One vector per text, in order, from one call."""

@@ -17,6 +17,7 @@ from enrich_fleet.errors import EnrichError
 from enrich_fleet.text import excerpt
 
 _LONGEST_RETRY_AFTER_S = 3600
+_CALL_IDS = ("x-litellm-call-id", "x-litellm-model-id")
 
 
 class Sign(enum.Enum):
@@ -79,7 +80,9 @@ def classify(status: int, headers: Mapping[str, str], body: str) -> CallFailed:
         sign = {2: Sign.NOT_AN_ANSWER, 3: Sign.CONFIGURATION, 4: Sign.REJECTED}.get(status // 100, Sign.UNCLEAR)
     what = f"HTTP {status}, but not an answer" if status // 100 == 2 else f"HTTP {status}"
     wait = _retry_after(headers) if sign in (Sign.OVERLOADED, Sign.DOWN) else None
-    return CallFailed(sign, f"{what}: {excerpt(' '.join(_message(body).split()), 600)}", body, wait)
+    # With these an operator finds the call in the proxy's log, and the backend that failed.
+    ids = "".join(f"{name}: {value}\n" for name in _CALL_IDS if (value := headers.get(name)))
+    return CallFailed(sign, f"{what}: {excerpt(' '.join(_message(body).split()), 600)}", ids + body, wait)
 
 
 def _message(body: str) -> str:

@@ -12,6 +12,7 @@ class Shape(NamedTuple):
     embedding: bool = False
     output: type[BaseModel] | None = None
     max_tokens: int | None = None
+    temperature: float | None = None
 
     @property
     def output_name(self) -> str:
@@ -29,6 +30,8 @@ class Shape(NamedTuple):
         body: dict[str, Any] = {"model": self.model, "messages": content}
         if self.max_tokens is not None:
             body["max_tokens"] = self.max_tokens  # Ollama does not read max_completion_tokens
+        if self.temperature is not None:
+            body["temperature"] = self.temperature
         if self.output:
             body["response_format"] = _response_format(self.output)
         return body

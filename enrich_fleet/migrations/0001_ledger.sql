@@ -95,7 +95,7 @@ CREATE TABLE enrich.results (
     -- NULL when the server reported no usage.
     prompt_tokens bigint,
     completion_tokens bigint,
-    -- A later input of this row was skipped, so the answer no longer describes it.
+    -- A later input of this row was skipped or died, so the answer no longer describes it.
     withdrawn boolean NOT NULL DEFAULT false,
     enriched_at timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (task, target_key)
@@ -174,9 +174,18 @@ CREATE TABLE enrich.pool (
     allowed integer CHECK (allowed > 0),
     ramping boolean NOT NULL DEFAULT false,
     revision bigint NOT NULL DEFAULT 0,
-    changed_at timestamptz NOT NULL DEFAULT now()
+    changed_at timestamptz NOT NULL DEFAULT now(),
+    -- For overload that costs a long wait each time that it is met. The ceiling rises after each stay_s.
+    strained_at timestamptz,
+    ceiling integer CHECK (ceiling > 0),
+    stay_s double precision
 );
 INSERT INTO enrich.pool DEFAULT VALUES;
+
+CREATE FUNCTION enrich.ceiling_now(pool enrich.pool) RETURNS integer LANGUAGE sql STABLE AS $$
+    SELECT (pool.ceiling + stays * stays * ceil(pool.ceiling / 8.0))::integer
+    FROM floor(extract(epoch FROM now() - pool.strained_at) / pool.stay_s) AS stays WHERE stays < 20
+$$;
 
 -- Calls that wait for a probe to succeed: all of a model's when task is '', or one task's with one output schema.
 -- While kind is NULL nothing is held yet, and the row only keeps two replicas from probing at once.

@@ -27,7 +27,7 @@ RETURNING (SELECT count(*) FROM dropped WHERE NOT second_look), pg_notify('enric
 UPDATE enrich.tasks SET cancelling_until = now() + interval '10 s' WHERE name = $1;
 
 -- name: end_cancel
--- A moment longer, so that every runner's heartbeat sees it.
+-- A moment longer, so that runners have time to hand back what they claimed ahead.
 UPDATE enrich.tasks
 SET cancelling_until = now() + make_interval(secs => (SELECT coalesce(max(lease_s), 0) / 20 FROM enrich.replicas))
 WHERE name = $1;
@@ -64,4 +64,4 @@ UPDATE enrich.tasks SET token_budget = $2, tokens_spent = 0, paused_by = nullif(
 RETURNING pg_notify('enrich_fleet', '');
 
 -- name: set_cap
-UPDATE enrich.pool SET cap_override = $1 RETURNING pg_notify('enrich_fleet', '');
+UPDATE enrich.pool SET cap_override = $1, ceiling = NULL, strained_at = NULL RETURNING pg_notify('enrich_fleet', '');

@@ -26,14 +26,18 @@ SELECT json_build_object(
     'pool', (
         SELECT json_build_object(
             'cap_override', cap_override, 'allowed', allowed, 'ramping', ramping, 'revision', revision,
-            'age_s', extract(epoch FROM now() - changed_at))
+            'age_s', extract(epoch FROM now() - changed_at),
+            'ceiling', CASE WHEN ceiling IS NOT NULL THEN enrich.ceiling_now(pool) END)
         FROM enrich.pool),
     'holds', ARRAY(
         SELECT json_build_object(
             'model', model, 'task', task, 'output', output, 'kind', kind, 'reason', reason,
             'probe_in_s', extract(epoch FROM probe_at - now()))
         FROM enrich.holds WHERE kind IS NOT NULL),
-    'paused', ARRAY(SELECT name FROM enrich.tasks WHERE paused_by IS NOT NULL OR cancelling_until > now()),
+    -- Since the beat before this one, so that a replica that was slow still learns of a cancel.
+    'paused', ARRAY(
+        SELECT name FROM enrich.tasks
+        WHERE paused_by IS NOT NULL OR cancelling_until > (SELECT seen_at FROM enrich.replicas WHERE id = $1)),
     'cancelled', ARRAY(SELECT name FROM enrich.tasks WHERE cancelled))
 FROM me;
 

@@ -1,6 +1,10 @@
 -- name: limit_idle_transaction
 SELECT set_config('idle_in_transaction_session_timeout', $1, true);
 
+-- name: reset_session
+-- DISCARD ALL, less the prepared statements that the driver counts on.
+CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *; SELECT pg_advisory_unlock_all(); DISCARD TEMP;
+
 -- name: lock_setup
 SELECT pg_advisory_xact_lock(hashtext('enrich.setup'));
 

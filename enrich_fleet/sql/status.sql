@@ -28,13 +28,14 @@ FROM enrich.replicas ORDER BY role DESC, name;
 SELECT model, nullif(task, '') AS task, kind, reason, since FROM enrich.holds WHERE kind IS NOT NULL ORDER BY model, task;
 
 -- name: read_pool
-SELECT cap_override, allowed, ramping FROM enrich.pool;
+SELECT cap_override, least(allowed, enrich.ceiling_now(pool)) AS allowed, ramping FROM enrich.pool;
 
 -- name: has_open_work
 -- Whether any of the tasks $1 has something left to do, other than wait for an earlier task.
 -- With $2, also a pass over its source since that time.
 SELECT EXISTS (SELECT FROM enrich.inbox WHERE task = ANY ($1::text[]))
     OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND priority IN (0, 1, 2, 3) AND due_at < 'infinity')
+    OR EXISTS (SELECT FROM enrich.unconfirmed WHERE task = ANY ($1))
     OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND state = 'queued')
     OR EXISTS (SELECT FROM enrich.task_state WHERE task = ANY ($1) AND state = 'running')
     OR EXISTS (SELECT FROM enrich.tasks WHERE name = ANY ($1) AND source IS NOT NULL AND NOT cancelled

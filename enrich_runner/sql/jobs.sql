@@ -76,8 +76,9 @@ WITH finished AS (
 ), withdrawn AS (
     UPDATE enrich.results r SET withdrawn = true
     WHERE r.ctid = ANY (ARRAY(
-        SELECT (SELECT ctid FROM enrich.results WHERE task = f.task AND target_key = f.target_key)
-        FROM finished f WHERE f.state = 'skipped' AND f.cause <> 'gone'))
+        SELECT (SELECT ctid FROM enrich.results WHERE task = f.task AND target_key = f.target_key
+                  AND (f.state = 'skipped' OR input_hash <> decode(f.input_hash, 'hex')))
+        FROM finished f WHERE f.state = 'dead' OR (f.state = 'skipped' AND f.cause <> 'gone')))
 ), looked_at_again AS (
     INSERT INTO enrich.inbox (task, target_key, priority, second_look, trigger)
     SELECT task, target_key, priority, true, 'manual' FROM finished WHERE again AND state IN ('skipped', 'dead')

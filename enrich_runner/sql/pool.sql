@@ -42,5 +42,13 @@ UPDATE enrich.pool SET allowed = $2, ramping = $3, revision = revision + 1, chan
 WHERE revision = $1
 RETURNING pg_notify('enrich_fleet', '');
 
+-- name: note_strain
+-- Counts once in $2 seconds, since all replicas meet one wave. If it is not the first lately, sets the ceiling $1.
+UPDATE enrich.pool
+SET ceiling = CASE WHEN strained_at > now() - make_interval(secs => $2::float8 + 2 * $3::float8) THEN $1::integer END,
+    strained_at = now(), stay_s = $3
+WHERE strained_at IS NULL OR strained_at < now() - make_interval(secs => $2)
+RETURNING ceiling, pg_notify('enrich_fleet', '');
+
 -- name: take_shares
 SELECT enrich.take_shares($1, $2, $3, $4);

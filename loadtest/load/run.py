@@ -54,6 +54,7 @@ async def load_test(
         if own and asked.llm:
             require_llm(settings, LOADTEST, Shape(""))
         throwaway, sampler = Throwaway(settings, database, reader), Sampler(settings, database, reader, metrics_url)
+        await sampler.require_broker_metrics()
         async with _own_runners(settings, database) if own else contextlib.nullcontext(), throwaway.opened():
             trial = Trial(settings, database, publisher, asked, throwaway, sampler, stop, progress)
             return await trial.run(await trial.prepare(own))

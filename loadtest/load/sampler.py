@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Mapping
 from uuid import UUID
 
 import httpx
@@ -10,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from enrich_fleet import topology
 from enrich_fleet.broker import Broker
 from enrich_fleet.database import Database
-from enrich_fleet.errors import Unreachable
+from enrich_fleet.errors import EnrichError, Unreachable
 from enrich_fleet.management import broker_figures
 from enrich_fleet.settings import Settings
 from enrich_fleet.task import LOADTEST
@@ -19,6 +20,7 @@ from loadtest.load.report import Production, Sample
 
 _QUEUE = topology.normal_queue(LOADTEST)
 _DEAD_LOOKBACK_S = 3600
+_METRICS_TRIES = 5
 
 
 class Sampler:
@@ -93,12 +95,21 @@ class Sampler:
         self.samples.append(sample)
         return sample
 
-    async def _read_unacked(self) -> int | None:
+    async def require_broker_metrics(self) -> None:
+        """Without them the test would fail, and only at its end."""
+        for _ in range(_METRICS_TRIES):
+            if await self._broker_metrics() is not None:
+                return
+        raise EnrichError("RabbitMQ's metrics cannot be read. Set RABBITMQ_MANAGEMENT_URL, or pass --broker-metrics.")
+
+    async def _broker_metrics(self) -> Mapping[str, int | None] | None:
         if self._metrics_url:
-            unacked = await _scrape(self._metrics_url)
-        else:
-            figures = await broker_figures(self._settings)
-            unacked = figures.unacked if figures else None
+            return await _scrape(self._metrics_url)
+        figures = await broker_figures(self._settings)
+        return figures.unacked if figures else None
+
+    async def _read_unacked(self) -> int | None:
+        unacked = await self._broker_metrics()
         if unacked is None:
             return None
         self.in_broker_metrics = self.in_broker_metrics or _QUEUE in unacked

@@ -88,7 +88,7 @@ def _falls(report: LoadReport, acks: Sequence[float], ramp_s: float) -> Check:
 
 def _visibility(report: LoadReport) -> str:
     if report.in_broker_metrics is None:
-        return "they cannot be read; set RABBITMQ_MANAGEMENT_URL, or pass --broker-metrics"
+        return "they could not be read during the test"
     return "the queue is listed" if report.in_broker_metrics else "the queue is not listed"
 
 
