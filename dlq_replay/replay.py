@@ -15,6 +15,7 @@ from enrich_fleet.database import Database, isolating
 from enrich_fleet.errors import EnrichError, Unreachable, no_such
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Loop
+from enrich_fleet.queries import SQL as SHARED
 from enrich_fleet.registry import source_of, task_names
 from enrich_fleet.schema import require_schema
 from enrich_fleet.settings import Settings
@@ -88,7 +89,7 @@ async def _replay(
             report.replayed += len(rows)
             after = max(row["id"] for row in rows)
         if after and not report.broker_problem:
-            report.broker_problem = await _update_queues(database, broker, task)
+            report.broker_problem = await _update_queues(database, broker, task, counts["replayable"])
     return report
 
 
@@ -99,10 +100,13 @@ async def _ledger_keys(database: Database, task: str, keys: Sequence[str]) -> li
     return [*keys, *(row.target_key for row in found if isinstance(row, Found))] or None
 
 
-async def _update_queues(database: Database, broker: Broker, task: str) -> str | None:
+async def _update_queues(database: Database, broker: Broker, task: str, replayed: int) -> str | None:
     """If this fails or is cut short, the scheduler finishes it."""
     if problem := await publish_now(database, broker, task):
         return problem
+    # A refill costs as much as the rows that stay dead, so a small replay leaves a long DLQ to the scheduler.
+    if await database.value(SHARED["count_dead_letters"], task) > max(replayed, _CHUNK):
+        return None
     try:
         await outbox.refill_dead_letters(database, broker, task, PUBLISH_TIMEOUT_S)
     except Unreachable as error:

@@ -96,5 +96,6 @@ async def _run_fleet(settings: Settings, database: Database, env: dict[str, str]
                 idle = await is_idle(settings, database, demo_tasks.fleet, since)
                 for hold in await database.fetch(SQL["list_holds"]):
                     raise EnrichError(f'The model "{hold["model"]}" cannot be used: {hold["reason"]}')
-                counts = await database.fetch(SQL["count_states"])
-                progress.update(bar, completed=sum(n for _, state, n in counts if state in ("done", "skipped", "dead")))
+                counts = await database.fetch(SQL["count_rows"], None)
+                ended = sum(row["count"] for row in counts if row["state"] in ("done", "skipped", "dead"))
+                progress.update(bar, completed=ended)

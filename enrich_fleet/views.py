@@ -12,6 +12,12 @@ from enrich_fleet.task import Task, view_name
 from enrich_fleet.text import one_line
 
 _FORMATS = {"date": "date", "date-time": "timestamptz", "uuid": "uuid"}
+# The form of a key that enrich.results has an index on, by the key column's type.
+_INDEXED = {
+    **dict.fromkeys(("smallint", "integer", "bigint"), "r.key_number"),
+    **dict.fromkeys(("text", "character varying"), '(r.target_key COLLATE "default")'),
+    "uuid": "r.key_uuid",
+}
 
 
 async def ensure_view(connection: Any, task: Task, source: Source | None) -> str:
@@ -43,15 +49,19 @@ def _literal(text: str) -> str:
 
 
 def _select(task: Task, source: Source | None) -> str:
-    mine = f"r.task = {_literal(task.name)}"
+    shown = f"r.task = {_literal(task.name)} AND gone.target_key IS NULL"
     columns = {}
     key = [source.columns[name] for name in source.table.key] if source else []
     for place, column in enumerate(key):
-        # A user's own type would become something that the view keeps them from dropping.
-        cast = f"::{column.type}" if column.built_in else ""
         text = key_part('(r.target_key COLLATE "default")', place, len(key))
-        # The CASE keeps a reader's WHERE from casting other tasks' keys, or those of rows that are gone.
-        columns[column.name] = f"CASE WHEN {mine} AND gone.id IS NULL THEN {text}{cast} END"
+        # A user's own type would become something that the view keeps them from dropping, so it is shown as text.
+        type_ = column.type if column.built_in else "text"
+        if len(key) == 1 and type_ in _INDEXED:
+            columns[column.name] = _INDEXED[type_]
+            shown += f" AND {_INDEXED[type_]} IS NOT NULL"
+        else:
+            # The CASE keeps a reader's WHERE from casting other tasks' keys, or those of rows that are gone.
+            columns[column.name] = f"CASE WHEN {shown} THEN {text}::{type_} END"
     columns.setdefault("target_key", "r.target_key")
     columns.setdefault("enriched_at", "r.enriched_at")
     for name, value in _result_columns(task).items():
@@ -60,7 +70,7 @@ def _select(task: Task, source: Source | None) -> str:
     return (
         f"SELECT {listed} FROM enrich.results r "
         "LEFT JOIN enrich.task_state gone ON gone.gone AND gone.task = r.task AND gone.target_key = r.target_key "
-        f"WHERE {mine} AND NOT r.withdrawn AND gone.id IS NULL"
+        f"WHERE {shown} AND NOT r.withdrawn"
     )
 
 

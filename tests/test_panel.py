@@ -308,7 +308,8 @@ async def test_each_outage_is_named_and_the_panel_recovers_by_itself(rig, page):
         urls = {"DATABASE_URL": postgres.url, "AMQP_URL": rabbitmq.url}
         await rig.cli("enqueue", "facts", "--all")
         await rig.depth_reaches("enrich.facts", 7)
-        await page.goto(await start_console(rig, **urls))
+        url = await start_console(rig, **urls)
+        await page.goto(url)
         alert, ready = page.get_by_role("alert"), cell(row(page, "tasks", "facts"), "Ready")
         await expect(ready).to_have_text("7")
 

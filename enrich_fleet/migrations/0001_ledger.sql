@@ -98,8 +98,19 @@ CREATE TABLE enrich.results (
     -- A later input of this row was skipped or died, so the answer no longer describes it.
     withdrawn boolean NOT NULL DEFAULT false,
     enriched_at timestamptz NOT NULL DEFAULT now(),
+    -- The key in the types that most keys have. With their indexes, a join to a task's view finds a row without a scan.
+    key_number bigint GENERATED ALWAYS AS (CASE WHEN target_key ~ '^-?[0-9]{1,19}$' THEN
+        CASE WHEN target_key::numeric BETWEEN -9223372036854775808 AND 9223372036854775807 THEN target_key::bigint END
+    END) STORED,
+    key_uuid uuid GENERATED ALWAYS AS (
+        CASE WHEN target_key ~ '^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$' THEN target_key::uuid END) STORED,
     PRIMARY KEY (task, target_key)
 );
+
+CREATE INDEX results_by_number ON enrich.results (task, key_number) WHERE key_number IS NOT NULL;
+CREATE INDEX results_by_uuid ON enrich.results (task, key_uuid) WHERE key_uuid IS NOT NULL;
+-- A source's text column has the database's collation, which the primary key cannot serve.
+CREATE INDEX results_by_text ON enrich.results USING hash (target_key COLLATE "default");
 
 -- Runs that failed, charged or not. Pruned by age.
 CREATE TABLE enrich.attempts (

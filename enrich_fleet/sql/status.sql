@@ -1,6 +1,3 @@
--- name: count_states
-SELECT task, state, count(*) FROM enrich.task_state GROUP BY task, state;
-
 -- name: count_rows
 -- Of task $1, or of all.
 SELECT task, state, CASE WHEN NOT gone THEN coalesce(version, '') END AS version, due_at = 'infinity' AS awaiting, count(*)

@@ -18,7 +18,7 @@ _ANSWER = orjson.dumps(
         "choices": [
             {"message": {"role": "assistant", "content": '{"summary": "An answer."}'}, "finish_reason": "stop"}
         ],
-        "usage": {"prompt_tokens": 50_000, "completion_tokens": 10},  # enough for the longest row not to look cut
+        "usage": {"prompt_tokens": 50_100, "completion_tokens": 10},  # enough for the longest row not to look cut
     }
 )
 

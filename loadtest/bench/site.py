@@ -40,14 +40,14 @@ class Site:
     def __init__(
         self, settings: Settings, database: Database, pool: httpx.AsyncClient, env: dict[str, str], logs: Path
     ):
-        self.settings, self.database, self._pool, self._env, self._logs = settings, database, pool, env, logs
+        self.settings, self.database, self._pool, self.env, self._logs = settings, database, pool, env, logs
         self.processes: list[Process] = []
         self.tasks: dict[str, Any] = {}
 
     async def prepare(
         self, rows: int, app: str = "one", latency_ms: float = 0, words: int = 100, **settings: object
     ) -> None:
-        self._env |= {name: str(value) for name, value in settings.items()} | {"ENRICH_APP": f"{tasks.__name__}:{app}"}
+        self.env |= {name: str(value) for name, value in settings.items()} | {"ENRICH_APP": f"{tasks.__name__}:{app}"}
         self.tasks = getattr(tasks, app).tasks
         key = f"ALTER TABLE docs ADD PRIMARY KEY ({', '.join(next(iter(self.tasks.values())).source.key)})"
         for statement in (_DOCS.format(words, rows), key, "ANALYZE docs"):
@@ -82,7 +82,7 @@ class Site:
     async def command(self, *arguments: str) -> float:
         """Its seconds from start to exit."""
         began, pipe = time.perf_counter(), asyncio.subprocess.PIPE
-        child = await asyncio.create_subprocess_exec(*COMMAND, *arguments, env=self._env, stdout=pipe, stderr=pipe)
+        child = await asyncio.create_subprocess_exec(*COMMAND, *arguments, env=self.env, stdout=pipe, stderr=pipe)
         _, errors = await child.communicate()
         if child.returncode:
             raise EnrichError(f"`enrich {arguments[0]}` failed: {errors.decode()}")
@@ -90,10 +90,14 @@ class Site:
 
     async def start(self, runners: int) -> list[Process]:
         """A scheduler and the runners. Returns the runners, once all have joined."""
-        roles = ["scheduler"] + ["runner"] * runners
-        self.processes += [Process([role], self._env, self._logs / f"{role}-{n}.log") for n, role in enumerate(roles)]
-        await self.until("SELECT count(*) FROM enrich.replicas WHERE beat > 0", len(roles))
-        return self.processes[-runners:]
+        _, *started = [self.spawn(role) for role in ["scheduler"] + ["runner"] * runners]
+        await self.until("SELECT count(*) FROM enrich.replicas WHERE beat > 0", runners + 1)
+        return started
+
+    def spawn(self, *arguments: str) -> Process:
+        log = self._logs / f"{arguments[0]}-{len(self.processes)}.log"
+        self.processes.append(Process(list(arguments), self.env, log))
+        return self.processes[-1]
 
     async def finished(self, jobs: int) -> None:
         # By the runners' own counts, since counting a large ledger would take a core from them.

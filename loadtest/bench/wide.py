@@ -3,6 +3,7 @@
 import time
 
 from loadtest.bench.cases import Figures, backfill
+from loadtest.bench.interfaces import interfaces_large, interfaces_small
 from loadtest.bench.site import Site
 from loadtest.graph.wire import CountingLink
 
@@ -76,4 +77,14 @@ async def churn(site: Site) -> Figures:
     return figures | {"the eighth time": (await site.pool("/stats"))["per_second"]} | await site.timed("status")
 
 
-WIDE = (large_source, large_fleet, large_rows, composite_keys, far_database, dead_rows, churn)
+WIDE = (
+    large_source,
+    large_fleet,
+    large_rows,
+    composite_keys,
+    far_database,
+    dead_rows,
+    churn,
+    interfaces_small,
+    interfaces_large,
+)

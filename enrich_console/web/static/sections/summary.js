@@ -17,7 +17,7 @@ export function render(view) {
   return el("div", { class: "tiles" },
     tile("Ready", number(all.ready), unread || (behind ? `${number(behind)} more in Postgres` : "waiting in RabbitMQ"),
       chart(view, depthOf(work), {})),
-    tile("Unacked", number(all.unacked), unread || (all.unacked == null ? "needs the management API" : "held by runners"),
+    tile("Unacked", number(all.unacked), unread || (all.unacked == null ? "no figure from the management API" : "held by runners"),
       chart(view, all.unacked == null && !unread ? () => null : depthOf(work, "unacked"), {})),
     tile("DLQ", el("span", { class: all.dlq ? "bad" : "" }, number(all.dlq)), unread || "dead letters",
       chart(view, depthOf(dead), { tone: all.dlq === 0 ? "" : "bad" })),
