@@ -64,7 +64,8 @@ async def _run(case: str, name: str, postgres: Postgres, rabbitmq: RabbitMQ, poo
     async with Database(load_settings(database_url=postgres.url()), timeout_s=600) as admin:
         await admin.fetch(f"CREATE DATABASE {name}")
         urls = rabbitmq.urls() | {"DATABASE_URL": postgres.url(name), "AMQP_URL": rabbitmq.vhost(name)}
-        async with open_site(urls, pool_url, logs) as site:
+        (logs / name).mkdir()
+        async with open_site(urls, pool_url, logs / name) as site:
             figures = await CASES[case](site)
         await admin.fetch(f"DROP DATABASE {name} WITH (FORCE)")
     return figures

@@ -1,17 +1,18 @@
 """Keep Postgres tables enriched by a shared LLM pool. Everything that an app needs is imported from here."""
 
-from enrich_fleet.errors import EnrichError, Reject, RowError, Skip, Unavailable
+from enrich_fleet.errors import EnrichError, NotFound, Reject, RowError, Skip, Unavailable
 from enrich_fleet.fleet import Fleet
 from enrich_fleet.job import Job
 from enrich_fleet.profiling.stages import stage
 from enrich_fleet.settings import secret
 from enrich_fleet.table import Table
-from enrich_fleet.text import redact
+from enrich_fleet.text import redact, storable
 
 __all__ = [
     "EnrichError",
     "Fleet",
     "Job",
+    "NotFound",
     "Reject",
     "RowError",
     "Skip",
@@ -20,4 +21,5 @@ __all__ = [
     "redact",
     "secret",
     "stage",
+    "storable",
 ]

@@ -4,15 +4,33 @@ It is pyreqwest, where the rest of the project uses httpx. On its fastest transp
 time, and importing it took a fifth of `enrich status`.
 """
 
+import os
+from pathlib import Path
+
 import certifi
 from pyreqwest.client import ClientBuilder
+
+from enrich_fleet.errors import EnrichError
 
 
 def client_builder() -> ClientBuilder:
     return (
         ClientBuilder()
-        .add_root_certificate_pem(certifi.contents().encode())  # it will not start on a system that has none
+        .add_root_certificate_pem(_authorities().encode())  # it will not start on a system that has none
         .no_proxy()
         .follow_redirects(False)
         .error_for_status(False)
     )
+
+
+def _authorities() -> str:
+    """The client reads SSL_CERT_FILE too, but passes over one that it cannot use without a word."""
+    if not (own := os.environ.get("SSL_CERT_FILE")):
+        return certifi.contents()
+    try:
+        text = Path(own).read_text("utf-8-sig", errors="replace")
+    except OSError as error:
+        raise EnrichError(f"SSL_CERT_FILE cannot be read: {error.strerror}.") from error
+    if "BEGIN CERTIFICATE" not in text:
+        raise EnrichError("SSL_CERT_FILE holds no PEM certificate. `openssl x509 -inform der` converts a DER file.")
+    return f"{certifi.contents()}\n{text}"

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from enrich_kg.text import clean, digest, stored_id
+from enrich_fleet import storable
+from enrich_kg.text import digest, stored_id
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Batch:
     def to_json(self, embed_model: str | None) -> str:
         nodes = {record["id"]: record for record in (_record(node, embed_model) for node in self.nodes)}
         edges = {
-            (stored_id(e.source), clean(e.relation)[:64], stored_id(e.target), stored_id(e.owner or e.source))
+            (stored_id(e.source), storable(e.relation)[:64], stored_id(e.target), stored_id(e.owner or e.source))
             for e in self.edges
         }
         batch = {
@@ -91,9 +92,9 @@ def _record(node: Node, embed_model: str | None) -> dict[str, Any]:
         content_hash = digest(node.title, node.text, orjson.dumps(properties, option=orjson.OPT_SORT_KEYS).decode())
     return {
         "id": stored_id(node.id),
-        "kind": clean(node.kind),
-        "title": clean(node.title[:1000]),
-        "text": clean(node.text),
+        "kind": storable(node.kind),
+        "title": storable(node.title[:1000]),
+        "text": storable(node.text),
         "properties": properties,
         "hash": content_hash,
         "owner": node.owner and stored_id(node.owner),
@@ -110,4 +111,4 @@ def _cleaned(value: Any) -> Any:
         return {_cleaned(key): _cleaned(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_cleaned, value))
-    return clean(value) if isinstance(value, str) else value
+    return storable(value) if isinstance(value, str) else value

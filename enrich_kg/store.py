@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import asyncpg
 import orjson
 
-from enrich_fleet import EnrichError, Fleet, Unavailable
+from enrich_fleet import EnrichError, Fleet, NotFound, Unavailable
 from enrich_kg.batch import Batch
 from enrich_kg.queries import SQL
 from enrich_kg.routing import part_for, shard_of, whole
@@ -21,7 +21,7 @@ from enrich_kg.text import stored_id
 _turns: weakref.WeakValueDictionary[tuple[Fleet, int], asyncio.Lock] = weakref.WeakValueDictionary()
 
 
-class NotInstalled(EnrichError):
+class NotInstalled(NotFound):
     """The database has no graph tables."""
 
 
@@ -64,7 +64,7 @@ class GraphStore:
 
     @classmethod
     async def open(cls, fleet: Fleet, settings: GraphSettings | None = None) -> Self:
-        async with fleet.connection() as connection:
+        async with fleet.connection(reset=False) as connection:
             shards = await connection.fetchval(SQL["count_shards"])
         if not shards:
             advice = "Add `enrich_kg.install(fleet)` to the app, then run `enrich migrate --app FILE`."
@@ -82,19 +82,19 @@ class GraphStore:
         return part_for(graph, stored_id(key), self.shards) if self.settings.kg_ingest_shard_fanout else graph
 
     @contextlib.asynccontextmanager
-    async def connection(self) -> AsyncIterator[Any]:
+    async def connection(self, *, reset: bool = True) -> AsyncIterator[Any]:
         try:
-            async with self.fleet.connection() as connection:
+            async with self.fleet.connection(reset=reset) as connection:
                 yield connection
         except (asyncpg.DiskFullError, asyncpg.ReadOnlySQLTransactionError) as error:
             raise CannotWrite(f"Postgres cannot write now: {error.message}") from error
 
     async def enqueue(self, task: str, key: str, priority: int | None = None) -> None:
-        async with self.connection() as connection:
+        async with self.connection(reset=False) as connection:
             await self.fleet.enqueue(task, key, connection=connection, priority=priority)
 
     async def fetch(self, statement: str, *arguments: Any) -> list[Any]:
-        async with self.connection() as connection:
+        async with self.connection(reset=False) as connection:
             rows: list[Any] = await connection.fetch(SQL[statement], *arguments)
             return rows
 

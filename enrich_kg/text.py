@@ -4,15 +4,11 @@ import hashlib
 import re
 import unicodedata
 
+from enrich_fleet import storable
+
 # Three ids and a graph's name share one index entry, which holds about 2,700 bytes.
 ID_BYTES = 600
-_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ACCENTS = re.compile("[\u0300-\u036f]")
-
-
-def clean(text: str) -> str:
-    """Without what Postgres refuses: NUL and lone surrogates."""
-    return text if text.isascii() and "\0" not in text else _UNSTORABLE.sub("\ufffd", text)
 
 
 def fold(text: str) -> str:
@@ -28,7 +24,7 @@ def digest(*parts: str) -> str:
 
 def stored_id(key: str) -> str:
     """The key itself if it can be stored. Otherwise its start and its hash, so that two keys stay two."""
-    cleaned = clean(key)
+    cleaned = storable(key)
     if cleaned == key and (len(key) * 4 <= ID_BYTES or len(key.encode()) <= ID_BYTES):
         return key
     return f"{cleaned[:100]}~{digest(key)}"

@@ -24,6 +24,7 @@ def test_the_public_names():
         "EnrichError",
         "Fleet",
         "Job",
+        "NotFound",
         "Reject",
         "RowError",
         "Skip",
@@ -32,6 +33,7 @@ def test_the_public_names():
         "redact",
         "secret",
         "stage",
+        "storable",
     ]
 
 

@@ -10,6 +10,7 @@ from rig import THREE_TASKS, open_rig, until
 
 from enrich_console.local.rabbitmq import RabbitMQ
 from enrich_console.local.services import scratch_folder, scratch_services
+from loadtest.model_server import failure
 
 
 async def test_b10_long_waits_never_trip_the_brokers_ack_timeout(tmp_path):
@@ -87,3 +88,23 @@ async def test_the_fleet_needs_only_to_read_the_source_and_own_its_schema(rig):
     await rig.sql(f"CREATE SCHEMA enrich AUTHORIZATION {role}")
     await rig.cli("up", "--until-idle")
     assert await rig.states() == {"done": 5}
+
+
+async def test_a_broker_user_needs_only_the_documented_permissions(rig):
+    await rig.docs(3, {3: "bad"})
+    admin = httpx.URL(rig.env["AMQP_URL"])
+    name, login = admin.path[1:], (admin.username, admin.password)
+    async with httpx.AsyncClient(base_url=rig.env["RABBITMQ_MANAGEMENT_URL"], auth=login, timeout=60) as api:
+        (await api.put(f"/api/users/{name}", json={"password": "least", "tags": "monitoring"})).raise_for_status()
+        rights = {"configure": r"^enrich\.", "read": r"^enrich\.", "write": r"^(enrich\.|amq\.default$)"}
+        (await api.put(f"/api/permissions/{name}/{name}", json=rights)).raise_for_status()
+
+    async def script(call):
+        return failure(400, "maximum context length") if call.prompt == "bad" else None
+
+    rig.model.script = script
+    rig.set(AMQP_URL=admin.copy_with(username=name, password="least"))
+    await rig.cli("up", "--until-idle")
+    assert await rig.states() == {"done": 2, "dead": 1}
+    await rig.depth_reaches("enrich.facts.dlq", 1)
+    assert await rig.cli("dlq", "replay") == {"replayed": 1, "exhausted": 0, "dry_run": False, "broker_problem": None}

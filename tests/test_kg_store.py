@@ -15,12 +15,12 @@ from rig import until
 
 import enrich_fleet
 import enrich_kg
-from enrich_fleet import EnrichError, Unavailable
+from enrich_fleet import EnrichError, Unavailable, storable
 from enrich_kg import Batch, Document, Edge, Node, add_documents, schema
 from enrich_kg.routing import fnv1a, part_for, shard_of, whole
 from enrich_kg.search import list_graphs
 from enrich_kg.settings import default_shards, load_settings
-from enrich_kg.text import ID_BYTES, clean, stored_id
+from enrich_kg.text import ID_BYTES, stored_id
 from loadtest.graph.shards import graph_on
 from loadtest.graph.wire import CountingLink
 
@@ -61,7 +61,7 @@ def test_routing_is_fnv1a_and_spreads_only_sources():
 @given(st.text(st.characters(), max_size=30), st.sampled_from(["", "\0", "\ud800", "é" * 400]))
 def test_any_key_can_be_stored_and_stays_distinct(text, odd):
     stored = stored_id(odd + text)
-    assert clean(stored) == stored == stored_id(stored)
+    assert storable(stored) == stored == stored_id(stored)
     assert len(stored.encode()) <= ID_BYTES
     assert stored != stored_id(odd + text + "x")
 

@@ -117,7 +117,7 @@ async def test_https_is_verified_against_the_name_though_it_connects_by_address(
 
 async def test_what_cannot_be_read_is_named_and_only_passing_faults_are_retried():
     pages = {
-        "latin": {"body": "crème".encode("latin-1"), "content_type": "text/plain", "charset": "iso-8859-1"},
+        "latin": {"body": "“crème”".encode("cp1252"), "content_type": "text/plain", "charset": "iso-8859-1"},
         "pdf": {"body": b"%PDF-", "content_type": "application/pdf"},
         "huge": {"text": "x" * (DOCUMENT_BYTES + 1)},
         "empty": {"text": "<script>app()</script>", "content_type": "text/html"},
@@ -132,7 +132,7 @@ async def test_what_cannot_be_read_is_named_and_only_passing_faults_are_retried(
         "loop": "redirects",
     }
     async with site(OUTSIDE, **pages) as server:
-        assert await fetch(parse_url(f"{server.address}/latin"), ALLOWED) == (None, "crème")
+        assert await fetch(parse_url(f"{server.address}/latin"), ALLOWED) == (None, "“crème”")
         for path, message in (messages | {"busy": "503"}).items():
             with pytest.raises(EnrichError, match=message) as raised:
                 await fetch(parse_url(f"{server.address}/{path}"), ALLOWED)

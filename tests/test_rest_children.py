@@ -109,6 +109,12 @@ async def test_doctor_answers_while_postgres_is_away_and_try_says_what_it_lacks(
     assert "hunter2" not in checkup.text + trial.text
 
 
+async def test_a_tried_app_reads_the_same_environment_as_on_a_runner(rig):
+    rig.app('@fleet.task("shards")\nasync def shards(job): return os.environ["KG_SHARDS"]')
+    async with await console_with_app(rig, KG_SHARDS=3) as api:
+        assert (await api.post("/api/tasks/shards/try", json={"keys": [1]})).json()["rows"][0]["value"] == "3"
+
+
 async def test_the_console_of_up_has_the_app_that_up_was_given(rig):
     await rig.docs(1)
     up = rig.start("up", "--app", str(rig.env["ENRICH_APP"]), "--port", "0", ENRICH_APP="")

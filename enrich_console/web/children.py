@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import json
+import os
 import re
 import sys
 from typing import Annotated, TypeVar
@@ -15,7 +16,7 @@ from enrich_console.web import tether
 from enrich_fleet.errors import EnrichError, NotFound, Unreachable
 from enrich_fleet.loops import running
 from enrich_fleet.settings import Settings
-from loadtest.processes import COMMAND, clean_environment
+from loadtest.processes import COMMAND
 
 Report = TypeVar("Report", bound=BaseModel)
 
@@ -89,7 +90,9 @@ def _environment(settings: Settings) -> dict[str, str]:
     """Those of the console, which may come from options and not from its own environment. Its token stays here."""
     values = settings.model_dump(include=settings.model_fields_set - {"console_token"}, exclude_none=True)
     plain = {name: v.get_secret_value() if isinstance(v, SecretStr) else v for name, v in values.items()}
-    return clean_environment() | {name.upper(): v if isinstance(v, str) else json.dumps(v) for name, v in plain.items()}
+    own = {name.upper() for name in Settings.model_fields}
+    others = {name: value for name, value in os.environ.items() if name.upper().removesuffix("_FILE") not in own}
+    return others | {name.upper(): v if isinstance(v, str) else json.dumps(v) for name, v in plain.items()}
 
 
 async def _tail(stream: asyncio.StreamReader, limit: int) -> bytes:

@@ -6,16 +6,11 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from enrich_fleet import EnrichError, Reject
+from enrich_fleet import EnrichError, NotFound, Reject, storable
 from enrich_kg.drains.drainers import Counts, Mode, drainers
 from enrich_kg.drains.pages import PRIORITY, TASK, from_json, page_key
 from enrich_kg.queries import SQL
 from enrich_kg.store import GraphStore
-from enrich_kg.text import clean
-
-
-class NotFound(EnrichError):
-    """No source or drain has this name."""
 
 
 class Drain(BaseModel):
@@ -86,7 +81,7 @@ async def start_drain(store: GraphStore, source: str, mode: Mode = "full", check
 
 
 async def drain_status(store: GraphStore, drain_id: str) -> Drain:
-    rows = await store.fetch("read_drains", clean(drain_id), None)
+    rows = await store.fetch("read_drains", storable(drain_id), None)
     if not rows:
         raise NotFound(f"No drain {drain_id!r:.80}. `enrich drain list` shows each source's latest.")
     return _drain(rows[0], page_jobs=dict(await store.fetch("count_page_jobs", drain_id)))
@@ -95,7 +90,7 @@ async def drain_status(store: GraphStore, drain_id: str) -> Drain:
 async def resume_drain(store: GraphStore, drain_id: str) -> Drain:
     """Continue at the page where it stopped. After the backstop, it gets KG_DRAIN_MAX_PAGES more."""
     async with store.connection() as connection, connection.transaction():
-        done = await connection.fetchval(SQL["resume_drain"], clean(drain_id), store.settings.kg_drain_max_pages)
+        done = await connection.fetchval(SQL["resume_drain"], storable(drain_id), store.settings.kg_drain_max_pages)
         if done is not None:
             await store.fleet.enqueue(TASK, page_key(drain_id, done + 1), connection=connection, priority=PRIORITY)
     drain = await drain_status(store, drain_id)
@@ -106,7 +101,7 @@ async def resume_drain(store: GraphStore, drain_id: str) -> Drain:
 
 async def cancel_drain(store: GraphStore, drain_id: str) -> Drain:
     """What it has ingested stays, and so does the old watermark."""
-    await store.fetch("cancel_drain", clean(drain_id))
+    await store.fetch("cancel_drain", storable(drain_id))
     drain = await drain_status(store, drain_id)
     if drain.status == "completed":
         raise EnrichError(f"Drain {drain_id} has already completed.")

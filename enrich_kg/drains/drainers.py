@@ -7,9 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from enrich_fleet import EnrichError, redact
+from enrich_fleet import EnrichError, redact, storable
 from enrich_kg.store import GraphStore
-from enrich_kg.text import clean
 
 Mode = Literal["full", "delta"]
 _PROBLEMS_KEPT = 20
@@ -50,7 +49,7 @@ class Counts(BaseModel):
     def fail(self, problem: str) -> None:
         self.failed += 1
         if len(self.problems) < _PROBLEMS_KEPT:
-            self.problems.append(clean(redact(problem)[:500]))
+            self.problems.append(storable(redact(problem)[:500]))
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from enrich_fleet import EnrichError, Job, Unavailable, redact
-from enrich_kg.drains.controls import NotFound, Source, Started, list_sources, start_drain
+from enrich_fleet import EnrichError, Job, NotFound, Unavailable, redact
+from enrich_kg.drains.controls import Source, Started, list_sources, start_drain
 from enrich_kg.drains.drainers import Counts, Mode, drainers
 from enrich_kg.drains.pages import TASK, page_key, run_page, to_json
 from enrich_kg.store import GraphStore

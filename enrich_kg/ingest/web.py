@@ -111,8 +111,10 @@ async def _read(url: httpx.URL, response: httpx.Response) -> tuple[str | None, s
         data += part
         if len(data) > DOCUMENT_BYTES:
             raise Reject(f"{url} is over the limit of {DOCUMENT_BYTES:,} bytes.")
+    # Servers say Latin-1 for pages with Windows' curly quotes, and browsers read them so.
+    charset = "cp1252" if response.charset_encoding in ("iso-8859-1", "latin1") else response.charset_encoding
     try:
-        title, text = await asyncio.to_thread(read_content, bytes(data), kind in _HTML, response.charset_encoding)
+        title, text = await asyncio.to_thread(read_content, bytes(data), kind in _HTML, charset)
     except ValueError as error:
         raise Reject(f"{url} cannot be used: {error}.") from None
     if not text:

@@ -1,6 +1,5 @@
 """The knowledge graph: sources, drains, ingest and queries."""
 
-from collections.abc import AsyncIterator
 from typing import Annotated, Self
 
 from fastapi import APIRouter, Depends, HTTPException
@@ -11,7 +10,7 @@ from enrich_console.web.backend import Backend, Connected
 from enrich_console.web.bodies import Body
 from enrich_fleet.errors import EnrichError
 from enrich_kg.drains import controls
-from enrich_kg.drains.controls import Drain, NotFound, Sources
+from enrich_kg.drains.controls import Drain, Sources
 from enrich_kg.drains.drainers import Mode
 from enrich_kg.drains.sync import Synced, sync
 from enrich_kg.ingest.roots import confined
@@ -22,11 +21,8 @@ from enrich_kg.store import GraphStore, NotInstalled
 router = APIRouter()
 
 
-async def _graph(backend: Connected) -> AsyncIterator[GraphStore]:
-    try:
-        yield await open_graph(backend.database)
-    except (NotFound, NotInstalled) as error:
-        raise HTTPException(404, str(error)) from error
+async def _graph(backend: Connected) -> GraphStore:
+    return await open_graph(backend.database)
 
 
 Graph = Annotated[GraphStore, Depends(_graph)]
