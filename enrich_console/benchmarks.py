@@ -21,11 +21,11 @@ from enrich_console.local.services import scratch_services
 from enrich_fleet.database import Database
 from enrich_fleet.errors import no_such
 from enrich_fleet.settings import load_settings
-from loadtest.bench import pool
+from loadtest.bench import interfaces, outages, pool, wide
 from loadtest.bench.cases import MAIN, Figures
 from loadtest.bench.site import open_site
-from loadtest.bench.wide import WIDE
 
+WIDE = (*wide.WIDE, interfaces.interfaces_small, interfaces.interfaces_large, outages.outages)
 CASES = {case.__name__.replace("_", "-"): case for case in MAIN + WIDE}
 
 
@@ -41,8 +41,8 @@ class Benchmarks(BaseModel):
     cases: list[Case]
 
 
-def run_benchmarks(names: list[str], wide: bool, runs: int, pool_url: str | None) -> Benchmarks:
-    names = names or [name for name, case in CASES.items() if case in (WIDE if wide else MAIN)]
+def run_benchmarks(names: list[str], go_wide: bool, runs: int, pool_url: str | None) -> Benchmarks:
+    names = names or [name for name, case in CASES.items() if case in (WIDE if go_wide else MAIN)]
     for name in names:
         if name not in CASES:
             raise no_such("case", name, CASES)

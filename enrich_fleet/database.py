@@ -132,12 +132,15 @@ class Database:
         """A SET TIME ZONE left behind would change keys and input hashes, and a SET ROLE the next job's rights."""
         if self.behind_pooler or is_closed(connection):  # a pooler has given the session to somebody else already
             return
-        with contextlib.suppress(Exception):  # its work is done, and must not fail for this
-            if not connection.is_in_transaction():
-                await connection.execute(SQL["reset_session"], timeout=_CONNECT_TIMEOUT_S)
-                return
-        with contextlib.suppress(asyncpg.InterfaceError):
-            connection.terminate()
+        clean = False
+        try:
+            with contextlib.suppress(Exception):  # its work is done, and must not fail for this
+                if not connection.is_in_transaction():
+                    await connection.execute(SQL["reset_session"], timeout=_CONNECT_TIMEOUT_S)
+                    clean = True
+        finally:
+            if not clean and not is_closed(connection):
+                connection.terminate()
 
     async def fetch(self, sql: str, *arguments: Any, timeout_s: float | None = None) -> list[asyncpg.Record]:
         while True:

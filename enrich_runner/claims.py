@@ -12,7 +12,7 @@ from enrich_fleet.database import Database, isolating
 from enrich_fleet.errors import EnrichError, RowError, Skip, Unavailable
 from enrich_fleet.logs import log
 from enrich_fleet.loops import Background, persist
-from enrich_fleet.source import Input, Source
+from enrich_fleet.source import Found, Input, Source
 from enrich_fleet.task import Task
 from enrich_fleet.text import one_line
 from enrich_runner import SQL
@@ -97,6 +97,8 @@ class Claimer(Batcher[str, Claim | None]):
         if self._source and claims:
             inputs = await self._read(self._source, [claim.key for claim in claims.values()])
             for claim, found in zip(claims.values(), inputs, strict=True):
+                if isinstance(found, Exception) and not isinstance(found, Unavailable):
+                    claim.input_hash = await self._hash_of_unreadable(self._source, claim)
                 crashes = claim.crashes
                 _attach(claim, found)
                 if claim.crashes < crashes:  # saved now, or new text that kills its runner would be forgiven for ever
@@ -104,6 +106,11 @@ class Claimer(Batcher[str, Claim | None]):
             if self._task.after:
                 await self._read_upstream(list(claims.values()))
         return claims
+
+    async def _hash_of_unreadable(self, source: Source, claim: Claim) -> bytes | None:
+        """Postgres can hash what Python cannot hold. Dead under its old hash, the row would be revived for ever."""
+        (found,) = await persist(f'read "{source.table.name}"', lambda: isolating([claim.key], source.look_up))
+        return found.input_hash if isinstance(found, Found) else claim.input_hash
 
     async def _read_upstream(self, claims: list[Claim]) -> None:
         try:

@@ -152,7 +152,7 @@ class Pool:
             # It counts toward the row's run of pool errors only if the row is the first to draw it.
             first = route.may_call.is_set() and not route.failures and not self.hold_on(route)
             route.may_call.clear()
-            if fault.sign is Sign.OVERLOADED:
+            if fault.sign is Sign.OVERLOADED and self.throttle.in_use() > 1:  # or fewer permits would not help
                 self._background.start(self.throttle.strained(fault.retry_after))
             self._background.start(self._obey(route, fault))
             return _decided(Verdict(healthy=first))

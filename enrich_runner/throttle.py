@@ -28,8 +28,9 @@ class Throttle:
 
         Feeling for such a limit every few seconds would leave no time to work, so the fleet stays below it for long.
         """
-        limit, stay_s = self._lease.fleet_limit, min(10 * cost_s, 20 * self._settings.lease_s)
-        level = min(limit, max(self._in_use() + 1, limit // 2))
+        # Not from the limit of the moment, which may be the first step of a ramp.
+        level = min(self._lease.cap, self._lease.view.pool.ceiling or self._lease.cap)
+        stay_s = min(10 * cost_s, 20 * self._settings.lease_s)
         for ceiling, _ in await self._database.write(SQL["note_strain"], _smaller(level), cost_s, stay_s):
             if ceiling:
                 log.warning("the pool is overloaded again; the cap may be too high", permits=ceiling, for_s=stay_s)
@@ -46,9 +47,9 @@ class Throttle:
 
     def restart_level(self) -> int:
         """Where a ramp begins: a little above what other models are using."""
-        return self._in_use() + max(1, self._lease.cap // 8)
+        return self.in_use() + max(1, self._lease.cap // 8)
 
-    def _in_use(self) -> int:
+    def in_use(self) -> int:
         others = sum(min(peer.permits, peer.demand.get("calls", 0)) for peer in self._lease.peers())
         return others + self._lease.permits.in_flight
 

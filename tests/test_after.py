@@ -125,3 +125,24 @@ def test_a_wrong_after_is_refused(options, message):
     fleet.llm_task("loose", prompt="{key}")
     with pytest.raises(EnrichError, match=message):
         fleet.llm_task("second", **{"prompt": "{body}"} | options)
+
+
+async def test_a_death_on_new_text_hides_what_later_tasks_made_of_the_old(rig):
+    rig.app("""
+        fleet.llm_task("first", source=docs, prompt="{body}")
+        fleet.llm_task("second", source=Table("docs", "id", "views"), after="first", prompt="then {after}")
+        fleet.llm_task("third", after="second", prompt="last {after}")
+    """)
+    await rig.docs(1)
+
+    async def script(call):
+        return failure(400, "maximum context length") if call.prompt == "too long" else None
+
+    rig.model.script = script
+    rig.fleet()
+    await rig.reaches(done=3)
+    shown = "SELECT count(*) = $1 FROM (TABLE enrich.first UNION TABLE enrich.second UNION TABLE enrich.third) v"
+    await rig.sql("UPDATE docs SET body = 'too long'")
+    await until(lambda: rig.value(shown, 0))
+    await rig.sql("UPDATE docs SET body = 'doc 1'")
+    await until(lambda: rig.value(shown, 3))

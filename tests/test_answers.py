@@ -153,15 +153,17 @@ async def test_a_handler_cannot_turn_a_failed_call_into_a_skip(rig):
 
 async def test_a_prompt_that_the_server_cuts_by_a_little_is_told_from_one_that_just_looks_so(rig):
     rig.app('fleet.llm_task("facts", source=docs, prompt="{body}", system="", temperature=0)')
-    await rig.docs(0, {1: "word " * 4200, 2: "word " * 2048, 3: "word " * 2500})
+    await rig.docs(0, {1: "word " * 4200, 2: "word " * 2048, 3: "word " * 2500, 4: "word " * 3000})
 
     async def ollama(call):
+        if len(call.prompt.split()) == 3012:  # as another server would, which has no room for the padding
+            return failure(400, "maximum context length")
         return completion(call, "fine", prompt_tokens=min(4096, len(call.prompt.split())))
 
     rig.model.script = ollama
     await rig.cli("up", "--until-idle")
-    assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), ("done", None), ("done", None)]
-    assert sorted(call.body.get("max_tokens", 0) for call in rig.model.calls) == [0, 0, 0, 1, 1]
+    assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), *[("done", None)] * 3]
+    assert sorted(call.body.get("max_tokens", 0) for call in rig.model.calls) == [0, 0, 0, 0, 1, 1, 1]
     assert {call.body["temperature"] for call in rig.model.calls} == {0}
 
 

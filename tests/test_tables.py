@@ -302,3 +302,14 @@ async def test_a_row_that_arrives_without_a_key_is_named(rig):
     await rig.sql("INSERT INTO docs VALUES (NULL, 'keyless')")
     await rig.full_pass()
     assert "is NULL in some rows" in (await rig.cli("status"))["tasks"][0]["waiting_on"][0]
+
+
+async def test_a_row_edited_into_a_value_that_python_cannot_hold_dies_once(rig):
+    await rig.sql("CREATE TABLE docs (id int PRIMARY KEY, body date); INSERT INTO docs VALUES (1, '2026-01-01')")
+    rig.fleet()
+    await rig.reaches(done=1)
+    await rig.sql("UPDATE docs SET body = '20000-01-01'")
+    await rig.reaches(dead=1)
+    await rig.full_pass()
+    assert (await rig.states(), await rig.charged()) == ({"dead": 1}, 3)
+    assert await rig.rows("TABLE enrich.facts") == []

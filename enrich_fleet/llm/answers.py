@@ -1,6 +1,5 @@
 """An answer counts only if it finished, came from the whole prompt and validates."""
 
-import math
 import re
 from typing import TypeVar
 
@@ -31,7 +30,7 @@ def finished_content(reply: Reply, prompt_chars: int, padded: Reply | None) -> s
     """`padded` is the reply to the same prompt with PADDING, which only a server with room for it counts."""
     tokens = reply.tokens("prompt_tokens")
     too_few = tokens and prompt_chars > max(_SHORTEST_CHECKED_PROMPT, tokens * _MOST_CHARS_PER_TOKEN)
-    no_room = tokens and padded and (padded.tokens("prompt_tokens") or math.inf) < tokens + _PADDING_WORDS / 2
+    no_room = tokens and padded and abs((padded.tokens("prompt_tokens") or 0) - tokens) < _PADDING_WORDS / 2
     if too_few or no_room:
         message = f"the server read only {tokens:,} tokens of a {prompt_chars:,}-character prompt"
         advice = "raise its context size or set max_input_chars"

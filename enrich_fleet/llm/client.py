@@ -8,8 +8,9 @@ import orjson
 from pydantic import BaseModel
 
 from enrich_fleet import limits
-from enrich_fleet.errors import RowError
+from enrich_fleet.errors import EnrichError, RowError, causes
 from enrich_fleet.llm import answers
+from enrich_fleet.llm.faults import CallFailed, Sign
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape, json_schema
 from enrich_fleet.llm.usage import Price, Usage
@@ -18,6 +19,7 @@ from enrich_fleet.text import storable
 M = TypeVar("M", bound=BaseModel)
 # Sends one request. The runner's version waits for a permit first.
 Send = Callable[[Shape, list[Any]], Awaitable[Reply]]
+_REFUSALS = (Sign.TOO_LONG, Sign.REJECTED)
 
 
 class LLM:
@@ -93,9 +95,15 @@ class LLM:
                 ]
         raise AssertionError("the repair returns or raises")
 
-    async def _pad(self, shape: Shape, messages: list[dict[str, str]]) -> Reply:
+    async def _pad(self, shape: Shape, messages: list[dict[str, str]]) -> Reply | None:
         last = messages[-1] | {"content": messages[-1]["content"] + answers.PADDING}
-        reply = await self._send(shape._replace(max_tokens=1), [*messages[:-1], last])
+        try:
+            reply = await self._send(shape._replace(max_tokens=1), [*messages[:-1], last])
+        except EnrichError as error:
+            # A server that refuses what does not fit cuts nothing.
+            if any(isinstance(link, CallFailed) and link.sign in _REFUSALS for link in causes(error)):
+                return None
+            raise
         self.usage.wasted_tokens += self.usage.add(reply, self._prices.get(shape.model))
         return reply
 

@@ -314,6 +314,24 @@ CREATE FUNCTION enrich.result_changed(of_task text, key text, mark text) RETURNS
     SELECT coalesce(CASE WHEN starts_with(mark, of_task || ':') THEN enrich.result_mark(of_task, key) <> mark END, false)
 $$;
 
+-- For a row that died on this input. A result of another input is hidden, and so are those that later tasks made from
+-- it. Their mark then matches no result, so that they run again after its next one, even if that is the same.
+CREATE FUNCTION enrich.withdraw_outdated(of_task text, key text, died_on bytea) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    later record;
+BEGIN
+    UPDATE enrich.results SET withdrawn = true
+    WHERE task = of_task COLLATE "C" AND target_key = key COLLATE "C" AND input_hash <> died_on;
+    IF FOUND THEN
+        FOR later IN SELECT name, after[1] AS earlier FROM enrich.tasks WHERE of_task = ANY (after) LOOP
+            UPDATE enrich.task_state SET after_mark = later.earlier || ':'
+            WHERE task = later.name COLLATE "C" AND target_key = key COLLATE "C";
+            UPDATE enrich.results SET withdrawn = true
+            WHERE task = later.name COLLATE "C" AND target_key = key COLLATE "C";
+        END LOOP;
+    END IF;
+END $$;
+
 -- Returns the new tick's key.
 CREATE FUNCTION enrich.add_tick(schedule_name text, tick_priority integer) RETURNS text LANGUAGE sql AS $$
     WITH s AS (

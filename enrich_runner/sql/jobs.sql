@@ -76,9 +76,8 @@ WITH finished AS (
 ), withdrawn AS (
     UPDATE enrich.results r SET withdrawn = true
     WHERE r.ctid = ANY (ARRAY(
-        SELECT (SELECT ctid FROM enrich.results WHERE task = f.task AND target_key = f.target_key
-                  AND (f.state = 'skipped' OR input_hash <> decode(f.input_hash, 'hex')))
-        FROM finished f WHERE f.state = 'dead' OR (f.state = 'skipped' AND f.cause <> 'gone')))
+        SELECT (SELECT ctid FROM enrich.results WHERE task = f.task AND target_key = f.target_key)
+        FROM finished f WHERE f.state = 'skipped' AND f.cause <> 'gone'))
 ), looked_at_again AS (
     INSERT INTO enrich.inbox (task, target_key, priority, second_look, trigger)
     SELECT task, target_key, priority, true, 'manual' FROM finished WHERE again AND state IN ('skipped', 'dead')
@@ -86,7 +85,8 @@ WITH finished AS (
     SELECT later.name, target_key, priority, true, 'after' FROM finished
     JOIN enrich.tasks later ON state = 'skipped' AND task = ANY (later.after)
 )
-SELECT fence FROM finished;
+SELECT fence, CASE WHEN state = 'dead' THEN enrich.withdraw_outdated(task, target_key, decode(input_hash, 'hex')) END
+FROM finished;
 
 -- name: start_afresh
 -- The row's input has changed, so its past failures no longer count.

@@ -53,10 +53,7 @@ WITH orphans AS (
                       THEN now() + make_interval(secs => CASE on_crash WHEN 'failed' THEN $1::float8 ELSE 0 END) END,
         finished_at = CASE WHEN cancelling OR on_crash = 'dead' THEN now() END
     FROM orphans WHERE s.id = orphans.id
-    RETURNING s.*, charged
-), withdrawn AS (
-    UPDATE enrich.results r SET withdrawn = true FROM rescued s
-    WHERE s.state = 'dead' AND r.task = s.task AND r.target_key = s.target_key AND r.input_hash <> s.input_hash
+    RETURNING s.*, charged, CASE WHEN state = 'dead' THEN enrich.withdraw_outdated(task, target_key, input_hash) END
 ), looked_at_again AS (
     INSERT INTO enrich.inbox (task, target_key, priority, second_look)
     SELECT task, target_key, priority, true FROM rescued WHERE again AND state = 'dead'

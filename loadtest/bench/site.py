@@ -52,11 +52,11 @@ class Site:
         key = f"ALTER TABLE docs ADD PRIMARY KEY ({', '.join(next(iter(self.tasks.values())).source.key)})"
         for statement in (_DOCS.format(words, rows), key, "ANALYZE docs"):
             await self.database.fetch(statement)
-        await self.reset_pool(latency_ms)
+        await self.control_pool(reset=True, latency_ms=latency_ms)
         await self.command("migrate")
 
-    async def reset_pool(self, latency_ms: float) -> None:
-        await self._pool.post("/control", json={"reset": True, "latency_ms": latency_ms})
+    async def control_pool(self, **settings: object) -> None:
+        await self._pool.post("/control", json=settings)
 
     async def enqueue_all(self) -> None:
         async with Broker(self.settings, "benchmark") as broker:

@@ -3,7 +3,6 @@
 import time
 
 from loadtest.bench.cases import Figures, backfill
-from loadtest.bench.interfaces import interfaces_large, interfaces_small
 from loadtest.bench.site import Site
 from loadtest.graph.wire import CountingLink
 
@@ -71,20 +70,10 @@ async def churn(site: Site) -> Figures:
     await site.prepare(40_000, PREFETCH=32, LLM_MAX_IN_FLIGHT=64)
     figures = await backfill(site, 40_000, 2, "jobs a second")
     for done in range(1, 8):
-        await site.reset_pool(0)
+        await site.control_pool(reset=True)
         await site.command("rerun", "a", "--all")
         await site.finished((done + 1) * 40_000)
     return figures | {"the eighth time": (await site.pool("/stats"))["per_second"]} | await site.timed("status")
 
 
-WIDE = (
-    large_source,
-    large_fleet,
-    large_rows,
-    composite_keys,
-    far_database,
-    dead_rows,
-    churn,
-    interfaces_small,
-    interfaces_large,
-)
+WIDE = (large_source, large_fleet, large_rows, composite_keys, far_database, dead_rows, churn)
