@@ -13,19 +13,20 @@ from pyreqwest.client import ClientBuilder
 from enrich_fleet.errors import EnrichError
 
 
-def client_builder() -> ClientBuilder:
+def client_builder(https: bool) -> ClientBuilder:
     return (
         ClientBuilder()
-        .add_root_certificate_pem(_authorities().encode())  # it will not start on a system that has none
+        .add_root_certificate_pem(_authorities(https).encode())  # it will not start on a system that has none
         .no_proxy()
         .follow_redirects(False)
         .error_for_status(False)
     )
 
 
-def _authorities() -> str:
+def _authorities(https: bool) -> str:
     """The client reads SSL_CERT_FILE too, but passes over one that it cannot use without a word."""
-    if not (own := os.environ.get("SSL_CERT_FILE")):
+    own = os.environ.get("SSL_CERT_FILE")
+    if not (https and own):
         return certifi.contents()
     try:
         text = Path(own).read_text("utf-8-sig", errors="replace")

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from pyreqwest.exceptions import PyreqwestError
 from yarl import URL
 
+from enrich_fleet.errors import EnrichError
 from enrich_fleet.home import local_urls
 from enrich_fleet.http import client_builder
 from enrich_fleet.settings import Settings
@@ -37,7 +38,7 @@ async def broker_figures(settings: Settings) -> BrokerFigures | None:
         "health/checks/alarms",
     )
     try:
-        async with client_builder().timeout(timedelta(seconds=2)).build() as client:
+        async with client_builder(https=base.scheme == "https").timeout(timedelta(seconds=2)).build() as client:
             requests = (
                 client.get(f"{api}/{path}").basic_auth(login.user or "guest", login.password or "guest")
                 for path in paths
@@ -45,6 +46,6 @@ async def broker_figures(settings: Settings) -> BrokerFigures | None:
             queues, alarms = await asyncio.gather(*(request.build().send() for request in requests))
             queues.error_for_status()
             unacked = {queue["name"]: queue.get("messages_unacknowledged") for queue in await queues.json()}
-    except (PyreqwestError, ValueError, TypeError, KeyError):
+    except (EnrichError, PyreqwestError, ValueError, TypeError, KeyError):
         return None
     return BrokerFigures(unacked, alarms.status == 503)

@@ -256,4 +256,5 @@ async def test_until_idle_names_what_only_an_operator_can_free(rig, obstacle):
 async def test_an_authority_file_that_cannot_be_used_is_named(rig):
     await rig.docs(1)
     (rig.folder / "ca.der").write_bytes(b"\x30\x82\x03\xff")
+    rig.set(LLM_URL=rig.model.url.replace("http", "https"))
     assert "holds no PEM certificate" in (await rig.run("try", "facts", SSL_CERT_FILE=rig.folder / "ca.der")).err

@@ -31,7 +31,7 @@ class Gateway:
         self._settings = settings
         self._base = URL(settings.llm_url.get_secret_value()) if settings.llm_url else None
         self._client = (
-            client_builder()
+            client_builder(https=self._base is not None and self._base.scheme == "https")
             .connect_timeout(timedelta(seconds=min(5, settings.llm_timeout_s / 2)))
             .pool_idle_timeout(timedelta(seconds=_KEEPALIVE_S))
             .build()
