@@ -69,11 +69,14 @@ async def churn(site: Site) -> Figures:
     """The same 40,000 rows run eight times over, with an instant model and 2 runners × 32."""
     await site.prepare(40_000, PREFETCH=32, LLM_MAX_IN_FLIGHT=64)
     figures = await backfill(site, 40_000, 2, "jobs a second")
+    rates = []
     for done in range(1, 8):
         await site.control_pool(reset=True)
         await site.command("rerun", "a", "--all")
         await site.finished((done + 1) * 40_000)
-    return figures | {"the eighth time": (await site.pool("/stats"))["per_second"]} | await site.timed("status")
+        rates.append((await site.pool("/stats"))["per_second"])
+    # Only reruns compare: they replace results, and share the cores with their own enqueue.
+    return figures | {"the second time": rates[0], "the eighth time": rates[-1]} | await site.timed("status")
 
 
 WIDE = (large_source, large_fleet, large_rows, composite_keys, far_database, dead_rows, churn)
