@@ -21,7 +21,7 @@ def bench(
     pool: Annotated[str | None, typer.Option(metavar="URL", help="A stand-in model that is already running.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Benchmarks and trials, on services of their own. With no command, all the fleet's benchmarks: 10 minutes."""
+    """Benchmarks and trials, on services of their own. With no command, all the fleet's benchmarks: 9 minutes."""
     if context.invoked_subcommand:
         return
     import signal
