@@ -22,7 +22,7 @@ class Call(BaseModel):
     model: str
     system: str | None
     prompt: str
-    """In a repair call, the request to answer again. For embeddings, the texts, one a line."""
+    """In a repair call it ends with the request to answer again. For embeddings, the texts, one a line."""
     reply: str | None = None
     """The model's text as it came, or the body of an error."""
     prompt_tokens: int | None = None

@@ -9,12 +9,14 @@ from typing import Any, Self
 
 from aiohttp import web
 
+from enrich_fleet.llm.answers import REPAIR_HEADING
+
 
 @dataclass
 class Call:
     request: web.BaseRequest
     body: dict[str, Any]
-    prompt: str
+    prompt: str  # a repair has that of the call that it repairs
     headers: Mapping[str, str]
     started_at: float
     ended_at: float | None = None
@@ -23,6 +25,10 @@ class Call:
     @property
     def is_probe(self) -> bool:
         return self.prompt == "Reply with OK."
+
+    @property
+    def is_repair(self) -> bool:
+        return any(REPAIR_HEADING in message["content"] for message in self.body.get("messages", []))
 
 
 # Returns the reply, or None to let the server answer well.
@@ -78,8 +84,8 @@ class ModelServer:
             request.transport.abort()
             return web.Response()
         body = json.loads(await request.content.read())
-        asked = [message["content"] for message in body.get("messages", []) if message["role"] == "user"]
-        call = Call(request, body, (asked or body["input"])[0], request.headers, time.monotonic())
+        asked = body["messages"][-1]["content"] if "messages" in body else body["input"][0]
+        call = Call(request, body, asked.partition(REPAIR_HEADING)[0], request.headers, time.monotonic())
         self.calls.append(call)
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)

@@ -88,7 +88,7 @@ async def test_p8_p9_p10_only_a_whole_valid_answer_counts(rig):
         long_text: lambda call: completion(call, '{"summary": "of the end"}', prompt_tokens=100),
         "overflow": lambda call: failure(400, "This model's maximum context length is 8192 tokens"),
         "think": lambda call: completion(call, '<think>{"summary": "draft"}</think>```json\n{"summary": "real"}```'),
-        "repairable": lambda call: completion(call, "Sure!") if len(call.body["messages"]) == 2 else None,
+        "repairable": lambda call: None if call.is_repair else completion(call, "Sure!"),
     }
     await rig.docs(0, dict(enumerate(replies, 1)))
 
@@ -165,6 +165,44 @@ async def test_a_prompt_that_the_server_cuts_by_a_little_is_told_from_one_that_j
     assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), *[("done", None)] * 3]
     assert sorted(call.body.get("max_tokens", 0) for call in rig.model.calls) == [0, 0, 0, 0, 1, 1, 1]
     assert {call.body["temperature"] for call in rig.model.calls} == {0}
+
+
+def read_by_ollama(call, context):
+    """It drops whole turns before the last, and then cuts. Here a character is a token, and 判 is three."""
+    system, *turns = (len(message["content"].encode()) for message in call.body["messages"])
+    while len(turns) > 1 and system + sum(turns) > context:
+        del turns[0]
+    return min(context, system + sum(turns))
+
+
+async def test_a_cut_is_noticed_in_a_prompt_of_few_characters_and_many_tokens(rig):
+    await rig.docs(0, {1: "判" * 1500, 2: "判" * 1200})
+
+    async def ollama(call):
+        return completion(call, '{"summary": "s"}', prompt_tokens=read_by_ollama(call, 4096))
+
+    rig.model.script = ollama
+    await rig.cli("up", "--until-idle")
+    assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), ("done", None)]
+
+
+@pytest.mark.parametrize("server", ["cuts", "refuses"])
+async def test_a_repair_that_does_not_fit_is_not_believed_and_the_row_is_retried(rig, server):
+    await rig.docs(0, {1: "x" * 3700})
+
+    async def script(call):
+        if not call.is_repair:
+            answer = "prose " * 100 if len(rig.model.calls) == 1 else '{"summary": "from the row"}'
+        elif server == "refuses":
+            return failure(400, "maximum context length")
+        else:
+            answer = '{"summary": "made up"}'
+        return completion(call, answer, prompt_tokens=read_by_ollama(call, 4096))
+
+    rig.model.script = script
+    await rig.cli("up", "--until-idle")
+    assert await rig.rows("SELECT summary FROM enrich.facts") == [("from the row",)]
+    assert await rig.rows("SELECT cause, charged FROM enrich.attempts") == [("invalid_answer", True)]
 
 
 async def test_a_row_that_dies_on_new_text_no_longer_shows_the_old_texts_answer(rig):

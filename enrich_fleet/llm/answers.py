@@ -17,13 +17,14 @@ _MOST_CHARS_PER_TOKEN = 12
 _SHORTEST_CHECKED_PROMPT = 2000
 _PADDING_WORDS = 12
 PADDING = " the" * _PADDING_WORDS
+REPAIR_HEADING = "\n\n---\nYou answered:\n"
 
 
 def fills_a_context(reply: Reply, prompt_chars: int) -> bool:
     """Whether the server read about as many tokens as contexts hold, as it does when it drops the rest."""
     tokens = reply.tokens("prompt_tokens") or 0
     is_round = any(tokens + 3 >= unit and (tokens + 3) % unit <= 6 for unit in (1000, 1024))
-    return is_round and _SHORTEST_CHECKED_PROMPT < prompt_chars <= tokens * _MOST_CHARS_PER_TOKEN
+    return is_round and prompt_chars <= tokens * _MOST_CHARS_PER_TOKEN
 
 
 def finished_content(reply: Reply, prompt_chars: int, padded: Reply | None) -> str:
@@ -74,6 +75,13 @@ def parse(content: str, output: type[M]) -> M:
         return output.model_validate_json(text)
     except ValidationError as error:
         raise _explain(error) from error
+
+
+def repair_prompt(prompt: str, answer: str, fault: str, *, as_json: bool) -> str:
+    """One message and not a dialogue: Ollama silently drops earlier turns that do not fit, and so the row's text."""
+    again = "Answer again, with only the JSON." if as_json else "Answer again."
+    # Only the answer's end, so that a rambling one does not push the repair past the context.
+    return f"{prompt}{REPAIR_HEADING}{answer[-2000:] or '(nothing)'}\n\nThat was not valid: {fault}. {again}"
 
 
 def _explain(invalid: ValidationError) -> ValueError:

@@ -19,7 +19,12 @@ from enrich_fleet.text import storable
 M = TypeVar("M", bound=BaseModel)
 # Sends one request. The runner's version waits for a permit first.
 Send = Callable[[Shape, list[Any]], Awaitable[Reply]]
-_REFUSALS = (Sign.TOO_LONG, Sign.REJECTED)
+
+
+class _InvalidAnswer(RowError):
+    def __init__(self, fault: str, content: str, reply: Reply) -> None:
+        super().__init__("invalid_answer", fault, raw_reply=reply.text())
+        self.content = content
 
 
 class LLM:
@@ -69,39 +74,40 @@ class LLM:
         size = _checked_size([prompt, system or ""])
         shape = Shape(model or self._chat_model, False, output, max_tokens, temperature)
         instructions = _default_system(output) if system is None else storable(system)
-        messages = [{"role": "system", "content": instructions}] if instructions else []
-        messages.append({"role": "user", "content": storable(prompt)})
-
-        for repairing in (False, True):
-            reply = await self._send(shape, messages)
-            tokens = self.usage.add(reply, self._prices.get(shape.model))
-            self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
-            self.usage.wasted_tokens += tokens  # until the answer proves good
-            padded = await self._pad(shape, messages) if answers.fills_a_context(reply, size) else None
-            content = answers.finished_content(reply, size, padded)
-            try:
-                answer = answers.parse(content, output) if output else answers.plain_text(content)
-                self.usage.wasted_tokens -= tokens
-                return answer
-            except ValueError as invalid:
-                if repairing:
-                    raise RowError("invalid_answer", str(invalid), raw_reply=reply.text()) from invalid
-                again = "Answer again, with only the JSON." if output else "Answer again."
-                messages = [
-                    *messages,
-                    # Only its end, so that a rambling answer does not push the repair past the context.
-                    {"role": "assistant", "content": content[-2000:] or "(nothing)"},
-                    {"role": "user", "content": f"That was not valid: {invalid}. {again}"},
-                ]
-        raise AssertionError("the repair returns or raises")
-
-    async def _pad(self, shape: Shape, messages: list[dict[str, str]]) -> Reply | None:
-        last = messages[-1] | {"content": messages[-1]["content"] + answers.PADDING}
+        opening = [{"role": "system", "content": instructions}] if instructions else []
         try:
-            reply = await self._send(shape._replace(max_tokens=1), [*messages[:-1], last])
+            return await self._ask(shape, output, opening, storable(prompt), size)
+        except _InvalidAnswer as error:
+            invalid = error
+        repair = answers.repair_prompt(prompt, invalid.content, str(invalid), as_json=output is not None)
+        try:
+            return await self._ask(shape, output, opening, storable(repair), size)
+        except EnrichError as error:
+            if not _lacks_room(error):
+                raise
+        raise invalid  # the prompt itself did fit, so a retry may yet succeed
+
+    async def _ask(self, shape: Shape, output: type[M] | None, opening: list[Any], prompt: str, size: int) -> M | str:
+        reply = await self._send(shape, [*opening, {"role": "user", "content": prompt}])
+        tokens = self.usage.add(reply, self._prices.get(shape.model))
+        self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
+        self.usage.wasted_tokens += tokens  # until the answer proves good
+        padded = await self._pad(shape, opening, prompt) if answers.fills_a_context(reply, size) else None
+        content = answers.finished_content(reply, size, padded)
+        try:
+            answer = answers.parse(content, output) if output else answers.plain_text(content)
+        except ValueError as fault:
+            raise _InvalidAnswer(str(fault), content, reply) from fault
+        self.usage.wasted_tokens -= tokens
+        return answer
+
+    async def _pad(self, shape: Shape, opening: list[Any], prompt: str) -> Reply | None:
+        padded = {"role": "user", "content": prompt + answers.PADDING}
+        try:
+            reply = await self._send(shape._replace(max_tokens=1), [*opening, padded])
         except EnrichError as error:
             # A server that refuses what does not fit cuts nothing.
-            if any(isinstance(link, CallFailed) and link.sign in _REFUSALS for link in causes(error)):
+            if _signs(error) & {Sign.TOO_LONG, Sign.REJECTED}:
                 return None
             raise
         self.usage.wasted_tokens += self.usage.add(reply, self._prices.get(shape.model))
@@ -119,6 +125,14 @@ class LLM:
         self.usage.add(reply, self._prices.get(shape.model))
         self.usage.model = self.usage.model or shape.model
         return answers.vectors(reply, len(texts))
+
+
+def _signs(error: EnrichError) -> set[Sign]:
+    return {link.sign for link in causes(error) if isinstance(link, CallFailed)}
+
+
+def _lacks_room(error: EnrichError) -> bool:
+    return (isinstance(error, RowError) and error.cause == "prompt_cut") or Sign.TOO_LONG in _signs(error)
 
 
 def _checked_size(texts: Sequence[str]) -> int:
