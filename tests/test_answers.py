@@ -1,6 +1,7 @@
 """Replies that are the row's fault."""
 
 import asyncio
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -184,6 +185,30 @@ async def test_a_cut_is_noticed_in_a_prompt_of_few_characters_and_many_tokens(ri
     rig.model.script = ollama
     await rig.cli("up", "--until-idle")
     assert await rig.ledger("state, cause") == [("dead", "prompt_cut"), ("done", None)]
+
+
+@pytest.mark.parametrize(
+    ("cut_to", "ledger", "recounts"),
+    [
+        (4096, [("done", None), *[("dead", "answer_cut")] * 2], 6),
+        (2050, [("done", None), *[("dead", "answer_cut")] * 2], 6),  # as later releases of Ollama cut
+        (None, [("done", None)] * 3, 1),
+    ],
+)
+async def test_an_answer_that_outgrows_the_context_is_not_believed(rig, cut_to, ledger, recounts):
+    rig.app('fleet.llm_task("facts", source=docs, prompt="{body}", system="")')
+    await rig.docs(0, {1: "word " * 3700, 2: "word " * 3800, 3: "word " * 3900})
+
+    async def script(call):
+        tokens = len(call.prompt.split())
+        read = cut_to if cut_to and tokens > 4096 else tokens
+        return completion(call, "fine", prompt_tokens=read, completion_tokens=call.body.get("max_tokens", 300))
+
+    rig.model.script = script
+    rig.fleet(PREFETCH=1)
+    await rig.reaches(**Counter(state for state, _ in ledger))
+    assert await rig.ledger("state, cause") == ledger
+    assert sum(call.body.get("max_tokens") == 1 for call in rig.model.calls) == recounts
 
 
 @pytest.mark.parametrize("server", ["cuts", "refuses"])

@@ -1,4 +1,4 @@
-"""An answer counts only if it finished, came from the whole prompt and validates."""
+"""An answer counts only if it finished and validates."""
 
 import re
 from typing import TypeVar
@@ -12,30 +12,10 @@ M = TypeVar("M", bound=BaseModel)
 
 _FINISHED = ("stop", "eos", "eos_token", "end_turn", "stop_sequence", None)
 _FENCE = re.compile(r"```[a-zA-Z]*\s*(.*)```", re.DOTALL)
-# No tokenizer packs ordinary text this tightly, so fewer tokens than that means that some text was dropped.
-_MOST_CHARS_PER_TOKEN = 12
-_SHORTEST_CHECKED_PROMPT = 2000
-_PADDING_WORDS = 12
-PADDING = " the" * _PADDING_WORDS
 REPAIR_HEADING = "\n\n---\nYou answered:\n"
 
 
-def fills_a_context(reply: Reply, prompt_chars: int) -> bool:
-    """Whether the server read about as many tokens as contexts hold, as it does when it drops the rest."""
-    tokens = reply.tokens("prompt_tokens") or 0
-    is_round = any(tokens + 3 >= unit and (tokens + 3) % unit <= 6 for unit in (1000, 1024))
-    return is_round and prompt_chars <= tokens * _MOST_CHARS_PER_TOKEN
-
-
-def finished_content(reply: Reply, prompt_chars: int, padded: Reply | None) -> str:
-    """`padded` is the reply to the same prompt with PADDING, which only a server with room for it counts."""
-    tokens = reply.tokens("prompt_tokens")
-    too_few = tokens and prompt_chars > max(_SHORTEST_CHECKED_PROMPT, tokens * _MOST_CHARS_PER_TOKEN)
-    no_room = tokens and padded and abs((padded.tokens("prompt_tokens") or 0) - tokens) < _PADDING_WORDS / 2
-    if too_few or no_room:
-        message = f"the server read only {tokens:,} tokens of a {prompt_chars:,}-character prompt"
-        advice = "raise its context size or set max_input_chars"
-        raise RowError("prompt_cut", f"{message}; {advice}", final=True, raw_reply=reply.text())
+def finished_content(reply: Reply) -> str:
     choice = reply.data["choices"][0]
     if (reason := choice.get("finish_reason")) not in _FINISHED:
         advice = "; raise max_tokens" if reason == "length" else ""

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from enrich_fleet import limits
 from enrich_fleet.errors import EnrichError, RowError, causes
-from enrich_fleet.llm import answers
+from enrich_fleet.llm import answers, context
 from enrich_fleet.llm.faults import CallFailed, Sign
 from enrich_fleet.llm.reply import Reply
 from enrich_fleet.llm.shape import Shape, json_schema
@@ -92,8 +92,10 @@ class LLM:
         tokens = self.usage.add(reply, self._prices.get(shape.model))
         self.usage.model = storable(str(reply.data.get("model") or shape.model))[:200]
         self.usage.wasted_tokens += tokens  # until the answer proves good
-        padded = await self._pad(shape, opening, prompt) if answers.fills_a_context(reply, size) else None
-        content = answers.finished_content(reply, size, padded)
+        recount = functools.partial(self._recount, shape, opening, prompt)
+        await context.require_whole_prompt(reply, size, recount)
+        content = answers.finished_content(reply)
+        await context.require_room_to_answer(reply, shape.model, recount)
         try:
             answer = answers.parse(content, output) if output else answers.plain_text(content)
         except ValueError as fault:
@@ -101,8 +103,8 @@ class LLM:
         self.usage.wasted_tokens -= tokens
         return answer
 
-    async def _pad(self, shape: Shape, opening: list[Any], prompt: str) -> Reply | None:
-        padded = {"role": "user", "content": prompt + answers.PADDING}
+    async def _recount(self, shape: Shape, opening: list[Any], prompt: str, padding: str) -> int | None:
+        padded = {"role": "user", "content": prompt + padding}
         try:
             reply = await self._send(shape._replace(max_tokens=1), [*opening, padded])
         except EnrichError as error:
@@ -111,7 +113,7 @@ class LLM:
                 return None
             raise
         self.usage.wasted_tokens += self.usage.add(reply, self._prices.get(shape.model))
-        return reply
+        return reply.tokens("prompt_tokens")
 
     async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
         """One vector per text, in order, from one call."""
